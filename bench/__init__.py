@@ -1,0 +1,1 @@
+"""Benchmarks, each beside its best rival. docs/performance.md has the figures and the method."""

@@ -1,0 +1,71 @@
+"""What the benchmarks share: paths, running and timing programs, and printing tables."""
+
+import os
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+BUILD = ROOT / "build" / "release"
+BITLATHE = BUILD / "bitlathe"
+# Models and rivals' results that are slow to make and do not depend on our code.
+CACHE = ROOT / "build" / "bench"
+THREADS = len(os.sched_getaffinity(0))
+
+
+@dataclass(frozen=True)
+class Options:
+    data: Path
+    only: str
+
+    def wants(self, row: str) -> bool:
+        return re.search(self.only, row) is not None
+
+    def data_file(self, name: str) -> Path:
+        path = self.data / name
+        if not path.is_file():
+            sys.exit(f"{path} is missing: pass --data FOLDER, laid out as docs/performance.md says")
+        return path
+
+
+def call(*command: object) -> subprocess.CompletedProcess[str]:
+    """Runs a program quietly; a failure ends the benchmark with the program's own words."""
+    words = [str(word) for word in command]
+    result = subprocess.run(words, capture_output=True, text=True, errors="replace")
+    if result.returncode != 0:
+        sys.exit(f"{' '.join(words)} failed:\n{result.stderr[-2000:]}")
+    return result
+
+
+def cached(name: str, make: Callable[[Path], object]) -> Path:
+    """The file `name` in the cache, which `make` writes if it is not there."""
+    path = CACHE / name
+    if not path.exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        partial = path.with_name(f"partial-{name}")
+        make(partial)
+        partial.rename(path)
+    return path
+
+
+def best_seconds(work: Callable[[], object], repeats: int) -> float:
+    """The shortest of several runs: other load on the machine only ever adds time."""
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Prints Markdown, each row as soon as it is measured."""
+    print("| " + " | ".join(header) + " |")
+    print("|" + "---|" * len(header))
+    for row in rows:
+        print("| " + " | ".join(str(cell) for cell in row) + " |", flush=True)
+    print()

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <cstdint>
+#include <iosfwd>
+#include <string_view>
+
+namespace bitlathe {
+
+/// How a tensor's elements are stored. The numbers behind the names are not stable: store names.
+enum class DType : std::uint8_t {
+  // Plain numbers.
+  F64,
+  F32,
+  F16,
+  BF16,
+  I64,
+  I32,
+  I16,
+  I8,
+  U64,
+  U32,
+  U16,
+  U8,
+  Bool,
+
+  // Codes that mean a number only with the tensor's quantization parameters.
+  QInt8,
+  QUInt8,
+  Fp8E4M3,
+  Fp8E5M2,
+
+  // GGUF blocks, which hold their own scales.
+  Q4_0,
+  Q4_1,
+  Q5_0,
+  Q5_1,
+  Q8_0,
+  Q2_K,
+  Q3_K,
+  Q4_K,
+  Q5_K,
+  Q6_K,
+  IQ4_NL,
+  IQ4_XS,
+
+  // GGUF blocks that are recognised in files, and neither encoded nor decoded.
+  IQ1_S,
+  IQ1_M,
+  IQ2_XXS,
+  IQ2_XS,
+  IQ2_S,
+  IQ3_XXS,
+  IQ3_S,
+  TQ1_0,
+  TQ2_0,
+  Q1_0,
+  GgufMxfp4,
+  GgufNvfp4,
+};
+
+/// The lower-case name that commands, reports and files use: "f32", "int8", "q4_k".
+std::string_view dtype_name(DType dtype);
+
+/// The inverse of dtype_name, ignoring case.
+DType dtype_from_name(std::string_view name);
+
+std::ostream& operator<<(std::ostream& out, DType dtype);
+
+}  // namespace bitlathe

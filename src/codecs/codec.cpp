@@ -1,0 +1,113 @@
+#include "codecs/codec.h"
+
+#include <algorithm>
+#include <array>
+#include <cfloat>
+#include <ostream>
+#include <string>
+
+#include "codecs/floats.h"
+#include "core/fail.h"
+#include "core/text.h"
+
+namespace bitlathe {
+namespace {
+
+using enum CodecKind;
+using enum DType;
+
+// clang-format off
+constexpr auto kCodecs = std::to_array<Codec>({
+    // dtype    name        kind  values bytes gguf safetensors largest
+    {F64,       "f64",      Float,     1,   8, 28, "F64",  FLT_MAX,      encode_f64,  decode_f64},
+    {F32,       "f32",      Float,     1,   4,  0, "F32",  FLT_MAX,      encode_f32,  decode_f32},
+    {F16,       "f16",      Float,     1,   2,  1, "F16",  kLargestF16,  encode_f16,  decode_f16},
+    {BF16,      "bf16",     Float,     1,   2, 30, "BF16", kLargestBf16, encode_bf16, decode_bf16},
+    {I64,       "i64",      Integer,   1,   8, 27, "I64"},
+    {I32,       "i32",      Integer,   1,   4, 26, "I32"},
+    {I16,       "i16",      Integer,   1,   2, 25, "I16"},
+    {I8,        "i8",       Integer,   1,   1, 24, "I8"},
+    {U64,       "u64",      Integer,   1,   8, {}, "U64"},
+    {U32,       "u32",      Integer,   1,   4, {}, "U32"},
+    {U16,       "u16",      Integer,   1,   2, {}, "U16"},
+    {U8,        "u8",       Integer,   1,   1, {}, "U8"},
+    {Bool,      "bool",     Integer,   1,   1, {}, "BOOL"},
+
+    {QInt8,     "int8",     Scaled,    1,   1},
+    {QUInt8,    "uint8",    Scaled,    1,   1},
+    {Fp8E4M3,   "fp8_e4m3", Scaled,    1,   1, {}, "F8_E4M3"},
+    {Fp8E5M2,   "fp8_e5m2", Scaled,    1,   1, {}, "F8_E5M2"},
+
+    {Q4_0,      "q4_0",     Block,    32,  18,  2},
+    {Q4_1,      "q4_1",     Block,    32,  20,  3},
+    {Q5_0,      "q5_0",     Block,    32,  22,  6},
+    {Q5_1,      "q5_1",     Block,    32,  24,  7},
+    {Q8_0,      "q8_0",     Block,    32,  34,  8},
+    {Q2_K,      "q2_k",     Block,   256,  84, 10},
+    {Q3_K,      "q3_k",     Block,   256, 110, 11},
+    {Q4_K,      "q4_k",     Block,   256, 144, 12},
+    {Q5_K,      "q5_k",     Block,   256, 176, 13},
+    {Q6_K,      "q6_k",     Block,   256, 210, 14},
+    {IQ4_NL,    "iq4_nl",   Block,    32,  18, 20},
+    {IQ4_XS,    "iq4_xs",   Block,   256, 136, 23},
+
+    {IQ1_S,     "iq1_s",    Block,   256,  50, 19},
+    {IQ1_M,     "iq1_m",    Block,   256,  56, 29},
+    {IQ2_XXS,   "iq2_xxs",  Block,   256,  66, 16},
+    {IQ2_XS,    "iq2_xs",   Block,   256,  74, 17},
+    {IQ2_S,     "iq2_s",    Block,   256,  82, 22},
+    {IQ3_XXS,   "iq3_xxs",  Block,   256,  98, 18},
+    {IQ3_S,     "iq3_s",    Block,   256, 110, 21},
+    {TQ1_0,     "tq1_0",    Block,   256,  54, 34},
+    {TQ2_0,     "tq2_0",    Block,   256,  66, 35},
+    {Q1_0,      "q1_0",     Block,   128,  18, 41},
+    {GgufMxfp4, "gguf_mxfp4", Block,  32,  17, 39},
+    {GgufNvfp4, "gguf_nvfp4", Block,  64,  36, 40},
+});
+// clang-format on
+
+static_assert(std::ranges::all_of(kCodecs,
+                                  [](const Codec& row) {
+                                    return &kCodecs[std::size_t(row.dtype)] == &row;
+                                  }),
+              "the rows follow the order of DType");
+
+template <class Key, class Member>
+const Codec* find_by(Member Codec::* member, const Key& key) {
+  const auto* const row = std::ranges::find_if(
+      kCodecs, [&](const Codec& candidate) { return candidate.*member == key; });
+  return row == kCodecs.end() ? nullptr : row;
+}
+
+}  // namespace
+
+std::span<const Codec> all_codecs() { return kCodecs; }
+
+const Codec& codec_of(DType dtype) {
+  const auto index = static_cast<std::size_t>(dtype);
+  if (index >= kCodecs.size()) fail(ErrorCode::InvalidArgument, "{} is not a DType", index);
+  return kCodecs[index];
+}
+
+const Codec* find_codec(std::string_view name) { return find_by(&Codec::name, lower_case(name)); }
+
+const Codec* find_gguf_codec(int gguf_type) { return find_by(&Codec::gguf_type, gguf_type); }
+
+const Codec* find_safetensors_codec(std::string_view safetensors_type) {
+  return safetensors_type.empty() ? nullptr : find_by(&Codec::safetensors_type, safetensors_type);
+}
+
+std::string_view dtype_name(DType dtype) { return codec_of(dtype).name; }
+
+DType dtype_from_name(std::string_view name) {
+  const Codec* codec = find_codec(name);
+  if (codec == nullptr) {
+    fail(ErrorCode::InvalidArgument, "no type is named \"{}\"; `bitlathe schemes` lists them",
+         name);
+  }
+  return codec->dtype;
+}
+
+std::ostream& operator<<(std::ostream& out, DType dtype) { return out << dtype_name(dtype); }
+
+}  // namespace bitlathe

@@ -1,0 +1,7 @@
+#include "bitlathe/version.h"
+
+namespace bitlathe {
+
+std::string_view version() { return BITLATHE_VERSION; }
+
+}  // namespace bitlathe

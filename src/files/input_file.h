@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <span>
+#include <string>
+
+namespace bitlathe {
+
+/// A regular file, read by position. It is never mapped, so resident memory stays small and a file
+/// that shrinks meanwhile gives an error, not a crash.
+class InputFile {
+ public:
+  /// Refuses a Git LFS pointer, which is never what the caller wants.
+  explicit InputFile(std::filesystem::path path);
+  ~InputFile();
+  InputFile(const InputFile&) = delete;
+  InputFile& operator=(const InputFile&) = delete;
+
+  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
+  [[nodiscard]] std::size_t size() const { return size_; }
+
+  /// Fills `out`, or throws. Several threads may read at once.
+  void read(std::size_t offset, std::span<std::byte> out) const;
+  /// The first `count` bytes, or all of a shorter file.
+  [[nodiscard]] std::string head(std::size_t count) const;
+  /// The whole file, which is refused if it is larger than `limit` bytes.
+  [[nodiscard]] std::string contents(std::size_t limit) const;
+
+  /// Throws the error for a file that should reach byte `needed` and does not.
+  [[noreturn]] void fail_cut_short(std::size_t needed) const;
+
+ private:
+  void check_opened();
+
+  std::filesystem::path path_;
+  int descriptor_ = -1;
+  std::size_t size_ = 0;
+};
+
+}  // namespace bitlathe

@@ -1,0 +1,107 @@
+"""Runs every linter over the files that git knows or would add. Warnings are errors."""
+
+import argparse
+import json
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+BUILD = ROOT / "build" / "release"
+# Each layer may include only those before it.
+LAYERS = "core codecs tensor calibration compute files runtimes models pipeline".split()  # noqa: SIM905
+INCLUDE = re.compile(r'^#include ([<"])([^>"]+)', re.MULTILINE)
+
+
+def project_files() -> list[Path]:
+    command = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+    names = subprocess.check_output(command, text=True).split("\0")
+    return [Path(name) for name in names if Path(name).is_file()]
+
+
+def include_is_allowed(source: Path, bracket: str, header: str) -> bool:
+    folder = header.split("/")[0]
+    if source.parts[0] == "include":
+        is_standard = bracket == "<" and "." not in header
+        return is_standard or folder == "bitlathe"
+    if folder not in LAYERS:
+        return True
+    if source.parts[0] == "src":
+        return LAYERS.index(folder) <= LAYERS.index(source.parts[1])
+    return source.parts[0] in ("tests", "bench")
+
+
+def check_layers(sources: list[Path]) -> bool:
+    faults = [
+        f"{source}: may not include {header}; see docs/architecture.md"
+        for source in sources
+        for bracket, header in INCLUDE.findall(source.read_text())
+        if not include_is_allowed(source, bracket, header)
+    ]
+    print(*faults, sep="\n", end="\n" if faults else "")
+    return not faults
+
+
+def tidy_flags(command: str) -> list[str]:
+    """The flags that decide what a file means, without those that only GCC understands."""
+    found = re.findall(r'"?-D\S+|-I\S+|-isystem \S+|-std=\S+', command)
+    return [word.strip('"').replace('\\"', '"') for flag in found for word in flag.split(" ", 1)]
+
+
+def check_tidy(sources: list[Path]) -> bool:
+    entries = json.loads((BUILD / "compile_commands.json").read_text())
+    commands = {Path(entry["file"]).resolve(): entry["command"] for entry in entries}
+
+    def tidy(source: Path) -> bool:
+        # A file outside the build, such as an example, needs the public headers alone.
+        flags = tidy_flags(commands.get(source.resolve(), "-std=c++20 -Iinclude"))
+        # Kernels are the same text on every SIMD target, so one is enough.
+        flags += ["-DHWY_COMPILE_ONLY_STATIC", f"--gcc-toolchain={os.environ['CONDA_PREFIX']}"]
+        result = subprocess.run(
+            ["clang-tidy", "--quiet", str(source), "--", *flags], capture_output=True, text=True
+        )
+        if result.returncode != 0:
+            print(result.stdout + result.stderr, flush=True)
+        return result.returncode == 0
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return all(list(pool.map(tidy, [s for s in sources if s.suffix == ".cpp"])))
+
+
+def run(*command: str | Path) -> bool:
+    return subprocess.run(command).returncode == 0
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="./dev lint", description=__doc__)
+    parser.add_argument("--fix", action="store_true", help="reformat, and skip the slow checks")
+    parser.add_argument("files", nargs="*", type=Path, help="C++ files to check (default: all)")
+    arguments = parser.parse_args()
+    os.chdir(ROOT)
+    sources = arguments.files or [f for f in project_files() if f.suffix in (".cpp", ".h")]
+
+    if arguments.fix:
+        results = {
+            "clang-format": run("clang-format", "-i", *sources),
+            "ruff format": run("ruff", "format", "--quiet"),
+            "ruff check": run("ruff", "check", "--quiet", "--fix"),
+        }
+    else:
+        results = {
+            "clang-format": run("clang-format", "--dry-run", "--Werror", *sources),
+            "ruff format": run("ruff", "format", "--quiet", "--check"),
+            "ruff check": run("ruff", "check", "--quiet"),
+            "mypy": run("mypy", "--no-error-summary"),
+            "layers": check_layers(sources),
+            "clang-tidy": check_tidy(sources),
+        }
+    failed = [name for name, passed in results.items() if not passed]
+    print(f"lint failed: {', '.join(failed)}" if failed else "lint is clean")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
