@@ -5,6 +5,7 @@ channels:
 dependencies:
   # Build
   - cxx-compiler
+  - binutils
   - cmake
   - ninja
   - libhwy>=1.3

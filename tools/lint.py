@@ -54,12 +54,17 @@ def tidy_flags(command: str) -> list[str]:
 def check_tidy(sources: list[Path]) -> bool:
     entries = json.loads((BUILD / "compile_commands.json").read_text())
     commands = {Path(entry["file"]).resolve(): entry["command"] for entry in entries}
+    prefix = os.environ["CONDA_PREFIX"]
 
     def tidy(source: Path) -> bool:
         # A file outside the build, such as an example, needs the public headers alone.
         flags = tidy_flags(commands.get(source.resolve(), "-std=c++20 -Iinclude"))
         # Kernels are the same text on every SIMD target, so one is enough.
-        flags += ["-DHWY_COMPILE_ONLY_STATIC", f"--gcc-toolchain={os.environ['CONDA_PREFIX']}"]
+        flags += [
+            "-DHWY_COMPILE_ONLY_STATIC",
+            f"--gcc-toolchain={prefix}",
+            f"-isystem{prefix}/include",
+        ]
         result = subprocess.run(
             ["clang-tidy", "--quiet", str(source), "--", *flags], capture_output=True, text=True
         )
