@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -47,8 +48,8 @@ def check_layers(sources: list[Path]) -> bool:
 
 def tidy_flags(command: str) -> list[str]:
     """The flags that decide what a file means, without those that only GCC understands."""
-    found = re.findall(r'"?-D\S+|-I\S+|-isystem \S+|-std=\S+', command)
-    return [word.strip('"').replace('\\"', '"') for flag in found for word in flag.split(" ", 1)]
+    words = shlex.split(command.replace("-isystem ", "-isystem"))
+    return [word for word in words if word.startswith(("-D", "-I", "-isystem", "-std="))]
 
 
 def check_tidy(sources: list[Path]) -> bool:
