@@ -1,4 +1,10 @@
-// The GGUF container, version 3: metadata, a list of tensors, then their bytes.
+// The GGUF container: metadata, a list of tensors, then their bytes. Versions 2 and 3 are read,
+// and 3 is written.
+//
+//   "GGUF"  u32 version  u64 tensors  u64 keys
+//   each key:     string key, u32 type, value (an array: u32 type, u64 length, items)
+//   each tensor:  string name, u32 rank, u64 sizes (innermost first), u32 type, u64 offset
+//   the data, which offsets count from. It and each tensor start on the alignment.
 #pragma once
 
 #include <cstddef>
@@ -10,21 +16,13 @@
 #include <string_view>
 #include <vector>
 
+#include "files/gguf_metadata.h"
 #include "files/stored_tensor.h"
 
 namespace bitlathe {
 
-/// Keys and typed values, in file order. Values that are not set again are written back unchanged.
-class GgufMetadata {
- public:
-  /// Each is empty if the key is missing or of another kind. `integer` takes any width.
-  [[nodiscard]] std::optional<std::string> text(std::string_view key) const;
-  [[nodiscard]] std::optional<std::int64_t> integer(std::string_view key) const;
-
-  void set(std::string_view key, std::string_view value);
-  void set(std::string_view key, std::uint32_t value);
-  void erase(std::string_view key);
-};
+inline constexpr std::string_view kGgufMagic = "GGUF";
+inline constexpr std::size_t kGgufDefaultAlignment = 32;
 
 struct GgufModel {
   GgufMetadata metadata;
@@ -32,11 +30,16 @@ struct GgufModel {
   std::vector<StoredTensor> tensors;
   /// Every file that was read to make this.
   std::vector<std::filesystem::path> files;
+  /// How the model may differ from its source, for one made from a checkpoint.
+  std::vector<std::string> warnings = {};
 };
 
-/// Checks the whole header. The first part of a split model brings the others, and the result has
-/// no split keys.
+/// Checks the whole header. Any part of a split model brings the others, and the result has no
+/// split keys.
 GgufModel read_gguf(const std::filesystem::path& path);
+
+/// For "name-00002-of-00003.gguf", the names of all three parts in order. Empty for other names.
+std::vector<std::string> gguf_part_names(std::string_view name);
 
 /// Where everything lies in a GGUF file. What is between the pieces is zero.
 struct GgufLayout {

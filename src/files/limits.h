@@ -1,0 +1,38 @@
+// The most that a file may claim. docs/limits.md states each of these; keep the two in step.
+#pragma once
+
+#include <cstddef>
+
+namespace bitlathe::limits {
+
+inline constexpr std::size_t kMiB = std::size_t{1} << 20;
+
+/// In one model, over all of its files.
+inline constexpr std::size_t kTensors = 1'000'000;
+/// The parts of a split GGUF, or the shards of a checkpoint.
+inline constexpr std::size_t kModelFiles = 1'000;
+/// A tensor's name, a metadata key or an imatrix entry's name.
+inline constexpr std::size_t kNameBytes = 1'024;
+
+inline constexpr std::size_t kGgufHeaderBytes = 128 * kMiB;
+inline constexpr std::size_t kGgufKeys = 65'536;
+inline constexpr std::size_t kGgufStringBytes = 64 * kMiB;
+inline constexpr std::size_t kGgufAlignment = kMiB;
+/// These two are what llama.cpp loads.
+inline constexpr std::size_t kGgufRank = 4;
+inline constexpr std::size_t kGgufTensorNameBytes = 63;
+
+/// The format's own limit.
+inline constexpr std::size_t kSafetensorsHeaderBytes = 100'000'000;
+inline constexpr std::size_t kSafetensorsRank = 32;
+
+/// Any JSON or text file of a checkpoint.
+inline constexpr std::size_t kJsonBytes = 128 * kMiB;
+inline constexpr std::size_t kJsonDepth = 64;
+/// Numbers, strings, arrays, objects and keys in one document.
+inline constexpr std::size_t kJsonValues = 16'000'000;
+
+inline constexpr std::size_t kLayers = 512;
+inline constexpr std::size_t kVocabulary = 4'000'000;
+
+}  // namespace bitlathe::limits

@@ -1,0 +1,293 @@
+#include "models/presets.h"
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <numeric>
+#include <string>
+#include <utility>
+
+#include "codecs/codec.h"
+#include "core/text.h"
+
+namespace bitlathe {
+namespace {
+
+using enum DType;
+
+// clang-format off
+constexpr auto kPresets = std::to_array<Preset>({
+    {"q2_k_s", 21, Q2_K,   "2 bits, the smallest; needs an imatrix", true},
+    {"q2_k",   10, Q2_K,   "2 bits, with 3 or 4 where it matters most"},
+    {"q3_k_s", 11, Q3_K,   "3 bits throughout"},
+    {"q3_k_m", 12, Q3_K,   "3 bits, with 4 or 5 where it matters most"},
+    {"q3_k_l", 13, Q3_K,   "3 bits, with 5 where it matters most"},
+    {"iq4_xs", 30, IQ4_XS, "4 bits on an uneven grid; the smallest at 4 bits"},
+    {"iq4_nl", 25, IQ4_NL, "4 bits on an uneven grid, in blocks of 32"},
+    {"q4_0",    2, Q4_0,   "4 bits in blocks of 32; quick to run everywhere"},
+    {"q4_k_s", 14, Q4_K,   "4 bits, with 5 in the first layers"},
+    {"q4_k_m", 15, Q4_K,   "4 bits, with 6 where it matters most; the usual choice"},
+    {"q4_1",    3, Q4_1,   "4 bits in blocks of 32, with an offset"},
+    {"q5_0",    8, Q5_0,   "5 bits in blocks of 32"},
+    {"q5_k_s", 16, Q5_K,   "5 bits throughout"},
+    {"q5_k_m", 17, Q5_K,   "5 bits, with 6 where it matters most"},
+    {"q5_1",    9, Q5_1,   "5 bits in blocks of 32, with an offset"},
+    {"q6_k",   18, Q6_K,   "6 bits; very close to the original"},
+    {"q8_0",    7, Q8_0,   "8 bits; all but lossless"},
+    {"f16",     1, F16,    "half-precision floats"},
+    {"bf16",   32, BF16,   "bfloat16 floats"},
+    {"f32",     0, F32,    "single-precision floats"},
+});
+// clang-format on
+
+/// What a tensor does in the model.
+enum class Role { Output, Embedding, Value, Key, Query, AttentionOutput, Down, Other };
+
+/// What rules may ask about a tensor. A rule needs all of its bits.
+enum Trait : std::uint32_t {
+  Always = 0,
+  // Of the model and the run.
+  Falcon = 1U << 0,
+  EightExperts = 1U << 1,
+  Size70B = 1U << 2,
+  SharedHeads = 1U << 3,  ///< Four or more query heads to each key and value head.
+  Imatrix = 1U << 4,
+  NoImatrix = 1U << 5,
+  // Of the tensor, and its place among those of its role.
+  Misfit = 1U << 6,  ///< Its rows are not whole blocks of the preset's base type.
+  FirstTwo = 1U << 7,
+  FirstFour = 1U << 8,
+  FirstSixteenth = 1U << 9,
+  FirstEighth = 1U << 10,
+  Favoured = 1U << 11,  ///< The first and last eighths, and every third layer between.
+};
+
+struct Rule {
+  Role role;
+  /// Names with spaces between; empty for every block preset.
+  std::string_view presets;
+  std::uint32_t needs;
+  /// Empty keeps the preset's base type.
+  std::optional<DType> dtype;
+  std::string_view reason;
+};
+
+using enum Role;
+constexpr std::optional<DType> kBase;
+
+// The first rule that matches decides.
+// clang-format off
+constexpr auto kRules = std::to_array<Rule>({
+    {Output, "",     Falcon, Q8_0,  "output layer of a Falcon model"},
+    {Output, "",     Misfit, Q8_0,  "output layer"},
+    {Output, "q8_0", Always, kBase, "output layer"},
+    {Output, "",     Always, Q6_K,  "output layer"},
+
+    {Value, "",                          EightExperts,          Q8_0, "attention of an 8-expert model"},
+    {Value, "q4_k_m q5_k_m",             Favoured,              Q6_K, "attention values of a favoured layer"},
+    {Value, "q2_k q3_k_s q3_k_m q4_k_s q4_k_m", Size70B,        Q5_K, "attention values of a 70B model"},
+    {Value, "q2_k_s",                    Size70B | SharedHeads, Q5_K, "attention values of a 70B model"},
+    {Value, "q2_k q2_k_s",               SharedHeads,           Q4_K, "attention values that heads share"},
+    {Value, "iq4_nl iq4_xs",             SharedHeads,           Q5_K, "attention values that heads share"},
+    {Value, "q3_k_m",                    FirstTwo,              Q5_K, "attention values of an early layer"},
+    {Value, "q4_k_s",                    FirstFour,             Q5_K, "attention values of an early layer"},
+    {Value, "q2_k",                      Always,                Q3_K, "attention values"},
+    {Value, "q3_k_m",                    Always,                Q4_K, "attention values"},
+    {Value, "q3_k_l",                    Always,                Q5_K, "attention values"},
+
+    {Key, "", EightExperts, Q8_0, "attention of an 8-expert model"},
+
+    {AttentionOutput, "q3_k_l", Falcon,       Q4_K,  "attention output of a Falcon model"},
+    {AttentionOutput, "",       Falcon,       kBase, "attention output of a Falcon model"},
+    {AttentionOutput, "q2_k q3_k_s q3_k_m q4_k_s q4_k_m iq4_nl iq4_xs",
+                                EightExperts, Q5_K,  "attention of an 8-expert model"},
+    {AttentionOutput, "",       EightExperts, kBase, "attention of an 8-expert model"},
+    {AttentionOutput, "q2_k",   Always,       Q3_K,  "attention output"},
+    {AttentionOutput, "q3_k_m", Always,       Q4_K,  "attention output"},
+    {AttentionOutput, "q3_k_l", Always,       Q5_K,  "attention output"},
+
+    {Down, "q3_k_m",               FirstSixteenth,          Q5_K,  "down projection of an early layer"},
+    {Down, "q4_k_m",               Falcon | FirstSixteenth, Q6_K,  "down projection of an early layer"},
+    {Down, "q4_k_m",               Falcon | Favoured,       Q5_K,  "down projection of a favoured layer"},
+    {Down, "q3_k_m",               Falcon | Favoured,       Q4_K,  "down projection of a favoured layer"},
+    {Down, "q3_k_l",               Falcon,                  Q4_K,  "down projection of a Falcon model"},
+    {Down, "q3_k_m q4_k_s q4_k_m", Falcon,                  kBase, "down projection of a Falcon model"},
+    {Down, "q4_k_m q5_k_m",        Favoured,                Q6_K,  "down projection of a favoured layer"},
+    {Down, "q2_k_s",               FirstEighth,             Q4_K,  "down projection of an early layer"},
+    {Down, "q4_k_s",               FirstEighth,             Q5_K,  "down projection of an early layer"},
+    {Down, "iq4_nl iq4_xs",        FirstEighth | NoImatrix, Q5_K,  "down projection of an early layer"},
+    {Down, "q4_0",                 FirstEighth | Imatrix,   Q4_1,  "down projection of an early layer"},
+    {Down, "q5_0",                 FirstEighth | Imatrix,   Q5_1,  "down projection of an early layer"},
+    {Down, "q2_k",                 Always,                  Q3_K,  "down projection"},
+    {Down, "q3_k_m",               Always,                  Q4_K,  "down projection"},
+    {Down, "q3_k_l",               Always,                  Q5_K,  "down projection"},
+});
+
+/// The first part that a name holds gives its role. Fused projections count as values.
+constexpr auto kRoleNames = std::to_array<std::pair<std::string_view, Role>>({
+    {"attn_qkv.weight", Value}, {"attn_kv_b.weight", Value}, {"attn_v.weight", Value},
+    {"attn_k.weight", Key}, {"attn_q.weight", Query}, {"attn_output.weight", AttentionOutput},
+    {"ffn_down", Down},
+});
+
+/// Parts of the names of matrices that are small, or that llama.cpp can only use as floats.
+constexpr auto kKeptNames = std::to_array<std::string_view>({
+    "_norm.weight", "ffn_gate_inp.weight", "altup", "laurel", "per_layer_model_proj", "ssm_conv1d",
+    "shortconv.conv.weight", "attn_rel_b.weight",
+    "time_mix_first.weight", "time_mix_w0.weight", "time_mix_w1.weight", "time_mix_w2.weight",
+    "time_mix_v0.weight", "time_mix_v1.weight", "time_mix_v2.weight", "time_mix_a0.weight",
+    "time_mix_a1.weight", "time_mix_a2.weight", "time_mix_g1.weight", "time_mix_g2.weight",
+    "time_mix_decay_w1.weight", "time_mix_decay_w2.weight", "time_mix_lerp_fused.weight",
+    ".position_embd", "sam.pos_embd", "sam.neck.", "sam.net_", ".rel_pos", ".patch_embd",
+    ".patch_merger",
+});
+
+/// For rows that are not whole blocks of 256.
+constexpr auto kSubstitutes = std::to_array<std::pair<DType, DType>>({
+    {Q2_K, Q4_0}, {Q3_K, Q4_0}, {Q4_K, Q5_0}, {Q5_K, Q5_1}, {Q6_K, Q8_0},
+    {IQ3_XXS, IQ4_NL}, {IQ3_S, IQ4_NL}, {IQ4_XS, IQ4_NL},
+});
+// clang-format on
+
+bool lists(std::string_view names, std::string_view name) {
+  return contains(" " + std::string(names) + " ", " " + std::string(name) + " ");
+}
+
+/// Why a tensor is never quantized; empty if it may be.
+std::string_view reason_to_keep(const StoredTensor& tensor) {
+  const std::string& name = tensor.name;
+  const CodecKind kind = codec_of(tensor.meta.dtype()).kind;
+  if (tensor.meta.numel() <= tensor.meta.row_length()) return "not a matrix";
+  if (!name.ends_with("weight") || kind == CodecKind::Integer) return "not a weight";
+  const bool kept =
+      name == "position_embd.weight" || name == "token_types.weight" ||
+      std::ranges::any_of(kKeptNames, [&](auto part) { return contains(name, part); });
+  return kept ? "small and sensitive" : "";
+}
+
+Role role_of(std::string_view name, bool tied) {
+  if (name == "output.weight") return Output;
+  if (name == "token_embd.weight" || name == "per_layer_token_embd.weight") {
+    return tied ? Output : Embedding;
+  }
+  for (const auto& [part, role] : kRoleNames) {
+    if (contains(name, part)) return role;
+  }
+  return Other;
+}
+
+/// N of "blk.N.", or -1.
+int layer_of(std::string_view name) {
+  int layer = -1;
+  if (name.starts_with("blk.")) std::from_chars(name.data() + 4, name.data() + name.size(), layer);
+  return layer;
+}
+
+constexpr std::uint32_t when(bool condition, Trait trait) { return condition ? trait : Always; }
+
+std::uint32_t traits_of_place(std::int64_t i, std::int64_t count) {
+  const bool favoured = i < count / 8 || i >= 7 * count / 8 || (i - count / 8) % 3 == 2;
+  return when(i < 2, FirstTwo) | when(i < 4, FirstFour) | when(i < count / 16, FirstSixteenth) |
+         when(i < count / 8, FirstEighth) | when(favoured, Favoured);
+}
+
+struct ModelFacts {
+  std::int64_t layers = 0;
+  std::int64_t experts = 0;
+  std::uint32_t traits = 0;
+};
+
+ModelFacts facts_of(const GgufMetadata& metadata) {
+  const std::string architecture = metadata.text("general.architecture").value_or("");
+  // Head counts may be given for each layer; the first stands for all.
+  const auto number = [&](const char* key, std::int64_t otherwise) {
+    const auto value = metadata.first_integer(architecture + key).value_or(otherwise);
+    return std::clamp<std::int64_t>(value, 0, INT32_MAX);
+  };
+  const std::int64_t layers = number(".block_count", 0);
+  const std::int64_t experts = number(".expert_count", 0);
+  const std::int64_t heads = number(".attention.head_count", 0);
+  const std::int64_t kv_heads = number(".attention.head_count_kv", heads);
+  // llama.cpp tells a model's size from its layers. An 80-layer Llama without shared heads is 65B.
+  const bool is_70b =
+      (layers == 80 && lists("llama llama-embed", architecture) && heads != kv_heads) ||
+      (layers == 80 && lists("qwen2 deci olmo", architecture)) ||
+      (layers == 68 && architecture == "jais2");
+  return {layers, experts,
+          when(architecture == "falcon", Falcon) | when(experts == 8, EightExperts) |
+              when(is_70b, Size70B) | when(kv_heads > 0 && heads / kv_heads >= 4, SharedHeads)};
+}
+
+PresetChoice choose(const Preset& preset, Role role, std::uint32_t traits) {
+  if (codec_of(preset.base).kind == CodecKind::Block) {
+    for (const Rule& rule : kRules) {
+      if (rule.role == role && (rule.needs & ~traits) == 0 &&
+          (rule.presets.empty() || lists(rule.presets, preset.name))) {
+        return {rule.dtype.value_or(preset.base), rule.reason};
+      }
+    }
+  }
+  return {preset.base, "the preset's main type"};
+}
+
+}  // namespace
+
+std::span<const Preset> all_presets() { return kPresets; }
+
+const Preset* find_preset(std::string_view name) {
+  std::string wanted = lower_case(name);
+  if (wanted == "q3_k" || wanted == "q4_k" || wanted == "q5_k") wanted += "_m";
+  const auto* const preset = std::ranges::find(kPresets, wanted, &Preset::name);
+  return preset == kPresets.end() ? nullptr : preset;
+}
+
+std::vector<PresetChoice> apply_preset(const Preset& preset, const GgufModel& model,
+                                       bool has_importance) {
+  const std::vector<StoredTensor>& tensors = model.tensors;
+  const ModelFacts facts = facts_of(model.metadata);
+  const bool tied = std::ranges::count(tensors, "output.weight", &StoredTensor::name) == 0;
+  const auto is_value = [&](const StoredTensor& tensor) {
+    return role_of(tensor.name, tied) == Value;
+  };
+  const std::int64_t value_count = std::ranges::count_if(tensors, is_value);
+
+  // Places are counted by layer and then by name, whatever the order in the file.
+  std::vector<std::size_t> order(tensors.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {}, [&](std::size_t i) {
+    return std::pair<int, std::string_view>(layer_of(tensors[i].name), tensors[i].name);
+  });
+
+  std::vector<PresetChoice> choices(tensors.size());
+  std::int64_t values_seen = 0;
+  std::int64_t downs_seen = 0;
+  for (const std::size_t i : order) {
+    const StoredTensor& tensor = tensors[i];
+    choices[i].reason = reason_to_keep(tensor);
+    if (!choices[i].reason.empty()) continue;
+
+    const Role role = role_of(tensor.name, tied);
+    std::uint32_t traits =
+        facts.traits | (has_importance ? Imatrix : NoImatrix) |
+        when(tensor.meta.row_length() % codec_of(preset.base).block_values != 0, Misfit);
+    if (role == Value) traits |= traits_of_place(values_seen++, value_count);
+    if (role == Down) {
+      // A layer with experts may have several down projections.
+      const std::int64_t place = facts.experts > 1 ? layer_of(tensor.name) : downs_seen++;
+      traits |= traits_of_place(place, facts.layers);
+    }
+    choices[i] = choose(preset, role, traits);
+  }
+  return choices;
+}
+
+DType fitting_type(DType wanted, std::size_t row_length) {
+  const auto fits = [&](DType dtype) { return row_length % codec_of(dtype).block_values == 0; };
+  if (fits(wanted)) return wanted;
+  for (const auto& [misfit, substitute] : kSubstitutes) {
+    if (misfit == wanted && fits(substitute)) return substitute;
+  }
+  return F16;
+}
+
+}  // namespace bitlathe
