@@ -17,6 +17,7 @@
 #include <vector>
 
 #include "files/gguf_metadata.h"
+#include "files/layout.h"
 #include "files/stored_tensor.h"
 
 namespace bitlathe {
@@ -41,15 +42,9 @@ GgufModel read_gguf(const std::filesystem::path& path);
 /// For "name-00002-of-00003.gguf", the names of all three parts in order. Empty for other names.
 std::vector<std::string> gguf_part_names(std::string_view name);
 
-/// Where everything lies in a GGUF file. What is between the pieces is zero.
-struct GgufLayout {
-  std::vector<std::byte> header;
-  /// From the start of the file, for each tensor.
-  std::vector<std::size_t> offsets;
-  std::size_t file_size = 0;
-};
+using GgufLayout = FileLayout;
 
 /// Uses the tensors' names and metas alone.
-GgufLayout lay_out_gguf(const GgufMetadata& metadata, std::span<const StoredTensor> tensors);
+FileLayout lay_out_gguf(const GgufMetadata& metadata, std::span<const StoredTensor> tensors);
 
 }  // namespace bitlathe

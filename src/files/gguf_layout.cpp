@@ -43,8 +43,7 @@ void append_tensor(std::string& header, const StoredTensor& tensor, std::size_t 
 
 }  // namespace
 
-GgufLayout lay_out_gguf(const GgufMetadata& metadata, std::span<const StoredTensor> tensors) {
-  constexpr std::size_t kLargestData = std::size_t{1} << 62;
+FileLayout lay_out_gguf(const GgufMetadata& metadata, std::span<const StoredTensor> tensors) {
   const auto alignment = static_cast<std::size_t>(
       metadata.integer("general.alignment").value_or(kGgufDefaultAlignment));
 
@@ -54,22 +53,14 @@ GgufLayout lay_out_gguf(const GgufMetadata& metadata, std::span<const StoredTens
   append_number(header, metadata.entries().size());
   for (const GgufEntry& entry : metadata.entries()) append_entry(header, entry);
 
-  GgufLayout layout;
+  FileLayout layout;
   std::size_t data_size = 0;
   for (const StoredTensor& tensor : tensors) {
     append_tensor(header, tensor, data_size);
     layout.offsets.push_back(data_size);
-    if (tensor.meta.byte_size() > kLargestData - data_size) {
-      fail(ErrorCode::LimitExceeded, "\"{}\" is too large for a file", tensor.name);
-    }
-    data_size += round_up(tensor.meta.byte_size(), alignment);
+    data_size = round_up(end_after(data_size, tensor), alignment);
   }
-
-  const std::size_t data_start = round_up(header.size(), alignment);
-  for (std::size_t& offset : layout.offsets) offset += data_start;
-  layout.file_size = data_start + data_size;
-  const auto bytes = std::as_bytes(std::span(header));
-  layout.header.assign(bytes.begin(), bytes.end());
+  layout.put_in_front(header, round_up(header.size(), alignment), data_size);
   return layout;
 }
 

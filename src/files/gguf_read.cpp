@@ -16,6 +16,7 @@
 #include "files/checks.h"
 #include "files/gguf.h"
 #include "files/limits.h"
+#include "files/paths.h"
 
 namespace bitlathe {
 namespace {
@@ -177,7 +178,7 @@ class GgufParser {
 };
 
 GgufModel read_part(const fs::path& path, std::size_t index, std::size_t count) {
-  if (std::error_code ignored; !fs::exists(path, ignored)) {
+  if (!is_present(path)) {
     fail(ErrorCode::BadFile,
          "{} is missing; it is part {} of {}, and all parts must be in one folder", path.string(),
          index + 1, count);

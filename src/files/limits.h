@@ -8,7 +8,7 @@ namespace bitlathe::limits {
 inline constexpr std::size_t kMiB = std::size_t{1} << 20;
 
 /// In one model, over all of its files.
-inline constexpr std::size_t kTensors = 1'000'000;
+inline constexpr std::size_t kTensors = 500'000;
 /// The parts of a split GGUF, or the shards of a checkpoint.
 inline constexpr std::size_t kModelFiles = 1'000;
 /// A tensor's name, a metadata key or an imatrix entry's name.
@@ -30,7 +30,7 @@ inline constexpr std::size_t kSafetensorsRank = 32;
 inline constexpr std::size_t kJsonBytes = 128 * kMiB;
 inline constexpr std::size_t kJsonDepth = 64;
 /// Numbers, strings, arrays, objects and keys in one document.
-inline constexpr std::size_t kJsonValues = 16'000'000;
+inline constexpr std::size_t kJsonValues = 8'000'000;
 
 inline constexpr std::size_t kLayers = 512;
 inline constexpr std::size_t kVocabulary = 4'000'000;
