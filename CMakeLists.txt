@@ -21,6 +21,8 @@ target_link_libraries(bitlathe_internals INTERFACE fmt::fmt hwy::hwy nlohmann_js
 # Without contraction, float results do not depend on whether the target has fused multiply-add.
 target_compile_options(bitlathe_internals INTERFACE
   -Wall -Wextra -Wshadow -ffp-contract=off -fno-math-errno -fno-semantic-interposition)
+# GCC sees this fault where there is none, in std::variant.
+target_compile_options(bitlathe_internals INTERFACE $<$<CXX_COMPILER_ID:GNU>:-Wno-free-nonheap-object>)
 # Left out: targets that add nothing to a neighbour for our kernels, the one-lane target, and those
 # whose vectors have no size at compile time. src/core/simd.h lists what remains.
 target_compile_definitions(bitlathe_internals INTERFACE
@@ -32,6 +34,9 @@ add_library(bitlathe::bitlathe ALIAS bitlathe)
 target_compile_features(bitlathe PUBLIC cxx_std_20)
 target_include_directories(bitlathe PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(bitlathe PRIVATE $<BUILD_INTERFACE:bitlathe_internals> fmt::fmt hwy::hwy TBB::tbb)
+# These layers spend their time in kernels and system calls, and build much faster this way.
+file(GLOB_RECURSE glue_sources src/models/*.cpp src/pipeline/*.cpp src/runtimes/*.cpp)
+set_source_files_properties(${glue_sources} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
 set_source_files_properties(src/core/version.cpp PROPERTIES
   COMPILE_DEFINITIONS BITLATHE_VERSION="${PROJECT_VERSION}")
 

@@ -6,6 +6,7 @@
 #include <ostream>
 #include <string>
 
+#include "codecs/blocks/block_format.h"
 #include "codecs/floats.h"
 #include "core/fail.h"
 #include "core/text.h"
@@ -15,6 +16,18 @@ namespace {
 
 using enum CodecKind;
 using enum DType;
+
+template <const BlockFormat& kFormat>
+constexpr Codec block_codec(DType dtype, std::string_view name, std::size_t values,
+                            std::size_t bytes, int gguf_type, float reach) {
+  Codec codec{dtype, name, Block, values, bytes, gguf_type, {}, reach * kLargestF16};
+  codec.encode = [](const EncodeInput& input, std::byte* out) {
+    encode_blocks(kFormat, input, out);
+  };
+  codec.decode = [](const std::byte* in, std::span<float> out) { decode_blocks(kFormat, in, out); };
+  codec.block_format = &kFormat;
+  return codec;
+}
 
 // clang-format off
 constexpr auto kCodecs = std::to_array<Codec>({
@@ -38,18 +51,19 @@ constexpr auto kCodecs = std::to_array<Codec>({
     {Fp8E4M3,   "fp8_e4m3", Scaled,    1,   1, {}, "F8_E4M3"},
     {Fp8E5M2,   "fp8_e5m2", Scaled,    1,   1, {}, "F8_E5M2"},
 
-    {Q4_0,      "q4_0",     Block,    32,  18,  2},
-    {Q4_1,      "q4_1",     Block,    32,  20,  3},
-    {Q5_0,      "q5_0",     Block,    32,  22,  6},
-    {Q5_1,      "q5_1",     Block,    32,  24,  7},
-    {Q8_0,      "q8_0",     Block,    32,  34,  8},
-    {Q2_K,      "q2_k",     Block,   256,  84, 10},
-    {Q3_K,      "q3_k",     Block,   256, 110, 11},
-    {Q4_K,      "q4_k",     Block,   256, 144, 12},
-    {Q5_K,      "q5_k",     Block,   256, 176, 13},
-    {Q6_K,      "q6_k",     Block,   256, 210, 14},
-    {IQ4_NL,    "iq4_nl",   Block,    32,  18, 20},
-    {IQ4_XS,    "iq4_xs",   Block,   256, 136, 23},
+    // The last number is the largest magnitude, for a scale of 1.
+    block_codec<kQ4_0>(Q4_0,   "q4_0",     32,  18,  2,    8),
+    block_codec<kQ4_1>(Q4_1,   "q4_1",     32,  20,  3,    1),
+    block_codec<kQ5_0>(Q5_0,   "q5_0",     32,  22,  6,   16),
+    block_codec<kQ5_1>(Q5_1,   "q5_1",     32,  24,  7,    1),
+    block_codec<kQ8_0>(Q8_0,   "q8_0",     32,  34,  8,  127),
+    block_codec<kQ2_K>(Q2_K,   "q2_k",    256,  84, 10,   15),
+    block_codec<kQ3_K>(Q3_K,   "q3_k",    256, 110, 11,  128),
+    block_codec<kQ4_K>(Q4_K,   "q4_k",    256, 144, 12,   63),
+    block_codec<kQ5_K>(Q5_K,   "q5_k",    256, 176, 13,   63),
+    block_codec<kQ6_K>(Q6_K,   "q6_k",    256, 210, 14, 4096),
+    block_codec<kIq4Nl>(IQ4_NL, "iq4_nl",   32,  18, 20,  127),
+    block_codec<kIq4Xs>(IQ4_XS, "iq4_xs",  256, 136, 23, 4064),
 
     {IQ1_S,     "iq1_s",    Block,   256,  50, 19},
     {IQ1_M,     "iq1_m",    Block,   256,  56, 29},

@@ -1,0 +1,70 @@
+#include "codecs/blocks/block_format.h"
+
+#include <algorithm>
+
+#include "codecs/floats.h"
+
+namespace bitlathe {
+namespace {
+
+void widen(const std::array<std::uint16_t, BlockTile::kBlocks>& halves, std::span<float> out) {
+  decode_f16(reinterpret_cast<const std::byte*>(halves.data()), out);
+}
+
+/// out[group] = sign * halves[block] * multipliers[group]
+template <std::size_t kGroupsPerBlock>
+void multiply_out(const std::array<std::uint16_t, BlockTile::kBlocks>& halves, float sign,
+                  const std::int8_t* __restrict multipliers, std::size_t blocks,
+                  float* __restrict out) {
+  std::array<float, BlockTile::kBlocks> wide;
+  widen(halves, std::span(wide).first(blocks));
+  for (std::size_t block = 0; block < blocks; ++block) {
+    for (std::size_t i = block * kGroupsPerBlock; i < (block + 1) * kGroupsPerBlock; ++i) {
+      out[i] = sign * wide[block] * static_cast<float>(multipliers[i]);
+    }
+  }
+}
+
+}  // namespace
+
+void resolve_scales(const BlockFormat& format, std::size_t blocks, BlockTile& tile) {
+  const bool has_base = format.levels == Levels::Affine;
+  // Adding -0 changes nothing, not even the sign of a zero.
+  if (!has_base) tile.base.fill(-0.0F);
+  if (format.groups_per_block() == 1) {
+    widen(tile.scale, std::span(tile.step).first(blocks));
+    if (has_base) widen(tile.offset, std::span(tile.base).first(blocks));
+    return;
+  }
+  const auto multiply = format.groups_per_block() == 8 ? multiply_out<8> : multiply_out<16>;
+  multiply(tile.scale, 1, tile.scale_multiplier.data(), blocks, tile.step.data());
+  if (has_base) multiply(tile.offset, -1, tile.offset_multiplier.data(), blocks, tile.base.data());
+}
+
+void encode_blocks(const BlockFormat& format, const EncodeInput& input, std::byte* out) {
+  alignas(64) BlockTile tile;
+  for (std::size_t first = 0; first < input.values.size(); first += BlockTile::kValues) {
+    const auto values =
+        input.values.subspan(first, std::min(BlockTile::kValues, input.values.size() - first));
+    const std::size_t column = input.importance.empty() ? 0 : first % input.importance.size();
+    const std::size_t blocks = values.size() / format.block_values;
+    choose_scales(format, values, {input.importance, column}, tile);
+    choose_codes(format, values, tile);
+    format.pack(tile, blocks, out);
+    out += blocks * format.block_bytes;
+  }
+}
+
+void decode_blocks(const BlockFormat& format, const std::byte* in, std::span<float> out) {
+  alignas(64) BlockTile tile;
+  for (std::size_t first = 0; first < out.size(); first += BlockTile::kValues) {
+    const auto values = out.subspan(first, std::min(BlockTile::kValues, out.size() - first));
+    const std::size_t blocks = values.size() / format.block_values;
+    format.unpack(in, blocks, tile);
+    resolve_scales(format, blocks, tile);
+    expand_codes(format, tile, values);
+    in += blocks * format.block_bytes;
+  }
+}
+
+}  // namespace bitlathe

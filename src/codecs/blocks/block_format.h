@@ -1,0 +1,114 @@
+// What all GGUF block types have in common. A block is one or more groups of values, and
+//
+//     value = step * level + base
+//
+// where each value has its own level and each group its own step and base. Encoding is three steps:
+// choose_scales, choose_codes and the format's `pack`. Only the last differs between formats.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "codecs/codec.h"
+
+namespace bitlathe {
+
+/// A run of blocks taken apart, small enough to stay in the L1 cache.
+struct BlockTile {
+  static constexpr std::size_t kValues = 2048;
+  static constexpr std::size_t kGroups = kValues / 16;
+  static constexpr std::size_t kBlocks = kValues / 32;
+
+  /// f16 bits, for each block.
+  std::array<std::uint16_t, kBlocks> scale;
+  std::array<std::uint16_t, kBlocks> offset;
+  /// For each group, in blocks of several: step = scale * scale_multiplier, and
+  /// base = -offset * offset_multiplier. A block of one group has step = scale and base = offset.
+  std::array<std::int8_t, kGroups> scale_multiplier;
+  std::array<std::int8_t, kGroups> offset_multiplier;
+  /// The level of each value, or its index where the levels are a table.
+  std::array<std::int8_t, kValues> codes;
+
+  /// Derived from the above by resolve_scales.
+  std::array<float, kGroups> step;
+  std::array<float, kGroups> base;
+};
+
+enum class Levels {
+  Symmetric,  ///< Whole numbers around zero; no base.
+  Affine,     ///< Whole numbers from zero, and a base.
+  Table,      ///< kTableLevels; no base.
+};
+
+inline constexpr std::array<std::int8_t, 16> kTableLevels = {
+    -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+
+/// One move of the search for a group's step and base. Each rounds the group from a starting point,
+/// refits step and base to those levels by least squares, and is kept if its error is the lowest.
+struct Trial {
+  enum class From {
+    /// The group's range covers `a` levels, from level `b`. Without a base, the range is the value
+    /// of largest magnitude, which goes to level -a.
+    Range,
+    /// The best fit so far.
+    Best,
+    /// The best fit before the block's scales were fixed, moved by `a` and `b` multipliers. The
+    /// first such trial fixes them, and every fit from then on is rounded to whole multipliers.
+    Multipliers,
+  };
+  From from;
+  float a = 0;
+  float b = 0;
+};
+
+struct BlockFormat {
+  std::size_t block_values;
+  std::size_t block_bytes;
+  std::size_t group_values;
+  Levels levels;
+  int lowest_level;
+  int highest_level;
+  /// The range of a group's multipliers, in blocks of several groups.
+  int lowest_multiplier = 0;
+  int highest_multiplier = 0;
+
+  /// With no trials, the range is spread over all the levels.
+  std::span<const Trial> trials = {};
+  /// Replaces `trials` when there are importance weights, if it is not empty.
+  std::span<const Trial> weighted_trials = {};
+
+  void (*pack)(const BlockTile& tile, std::size_t blocks, std::byte* out);
+  /// Leaves `step` and `base` to resolve_scales.
+  void (*unpack)(const std::byte* in, std::size_t blocks, BlockTile& tile);
+
+  [[nodiscard]] constexpr std::size_t groups_per_block() const {
+    return block_values / group_values;
+  }
+};
+
+/// Importance weights for a tile whose first value lies in column `first_column`.
+struct TileImportance {
+  std::span<const float> columns = {};
+  std::size_t first_column = 0;
+};
+
+// In each of these, the values are whole blocks, and at most a tile of them.
+
+/// Fills everything in `tile` but the codes.
+void choose_scales(const BlockFormat& format, std::span<const float> values,
+                   const TileImportance& importance, BlockTile& tile);
+void resolve_scales(const BlockFormat& format, std::size_t blocks, BlockTile& tile);
+/// Gives each value its nearest level.
+void choose_codes(const BlockFormat& format, std::span<const float> values, BlockTile& tile);
+void expand_codes(const BlockFormat& format, const BlockTile& tile, std::span<float> values);
+
+void encode_blocks(const BlockFormat& format, const EncodeInput& input, std::byte* out);
+void decode_blocks(const BlockFormat& format, const std::byte* in, std::span<float> out);
+
+extern const BlockFormat kQ4_0, kQ4_1, kQ5_0, kQ5_1, kQ8_0;
+extern const BlockFormat kQ2_K, kQ3_K, kQ4_K, kQ5_K, kQ6_K;
+extern const BlockFormat kIq4Nl, kIq4Xs;
+
+}  // namespace bitlathe
