@@ -50,4 +50,8 @@ struct Report {
   [[nodiscard]] std::string to_text() const;
 };
 
+/// `text` with control codes and broken UTF-8 spelled out, so that it is safe on a terminal.
+/// Warnings and error messages quote names from files as they are.
+std::string printable(std::string_view text);
+
 }  // namespace bitlathe

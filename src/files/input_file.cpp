@@ -77,6 +77,12 @@ std::string InputFile::contents(std::size_t limit) const {
   return head(size_);
 }
 
+std::size_t total_size(std::span<const std::filesystem::path> files) {
+  std::size_t total = 0;
+  for (const std::filesystem::path& file : files) total += InputFile(file).size();
+  return total;
+}
+
 void InputFile::fail_cut_short(std::size_t needed) const {
   fail(ErrorCode::BadFile,
        "{} is cut short: it has {} bytes and needs at least {}; download or copy it again",

@@ -38,4 +38,7 @@ class InputFile {
   std::size_t size_ = 0;
 };
 
+/// The sum of the files' sizes.
+std::size_t total_size(std::span<const std::filesystem::path> files);
+
 }  // namespace bitlathe

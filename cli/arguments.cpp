@@ -1,0 +1,115 @@
+#include "arguments.h"
+
+#include <fmt/format.h>
+
+#include <CLI/CLI.hpp>
+#include <memory>
+#include <utility>
+
+#include "bitlathe/commands.h"
+#include "bitlathe/version.h"
+
+namespace bitlathe::cli {
+namespace {
+
+constexpr const char* kInputHelp =
+    "A GGUF file, a Hugging Face checkpoint's folder, or hf://ORG/NAME";
+
+class Parser {
+ public:
+  Parser() {
+    app_.set_version_flag("--version", [] {
+      return fmt::format("bitlathe {}\nSIMD target: {}", version(), simd_target());
+    });
+    app_.require_subcommand(0, 1);
+    app_.get_formatter()->enable_footer_formatting(false);
+    app_.footer(
+        "Example:\n  bitlathe quantize hf://HuggingFaceTB/SmolLM2-135M-Instruct -o smollm2.gguf");
+    app_.failure_message([](const CLI::App*, const CLI::Error& error) {
+      return fmt::format("error: {}; see --help\n", printable(error.what()));
+    });
+    add_common_flags(app_);
+    add_quantize();
+    add_inspect();
+    add_command("schemes", "List the schemes and tensor types", "  bitlathe schemes --json",
+                [](const Context&) { return list_schemes(); });
+  }
+
+  std::variant<Invocation, int> parse(int argc, char** argv) {
+    try {
+      app_.parse(argc, argv);
+    } catch (const CLI::ParseError& error) {
+      return app_.exit(error) == 0 ? 0 : kUsageError;
+    }
+    if (invocation_.command) return invocation_;
+    std::fputs(app_.help().c_str(), stderr);
+    return kUsageError;
+  }
+
+ private:
+  void add_common_flags(CLI::App& command) {
+    command.add_option("--threads", invocation_.threads, "Threads to use (default: every core)")
+        ->check(CLI::Range(1, 1 << 16).description(""))
+        ->type_name("N");
+    command.add_flag("--json", invocation_.json, "Print the report as JSON");
+    command.add_flag("-q,--quiet", invocation_.quiet, "Print only errors, warnings and any JSON");
+  }
+
+  CLI::App& add_command(const std::string& name, const std::string& description,
+                        const std::string& examples, std::function<Report(const Context&)> run) {
+    CLI::App& command = *app_.add_subcommand(name, description);
+    command.footer("Examples:\n" + examples);
+    command.callback([this, run = std::move(run)] { invocation_.command = run; });
+    add_common_flags(command);
+    return command;
+  }
+
+  void add_quantize() {
+    const auto options = std::make_shared<QuantizeFileOptions>();
+    CLI::App& command = add_command(
+        "quantize", "Make a model smaller, and report what it lost",
+        "  bitlathe quantize hf://HuggingFaceTB/SmolLM2-135M-Instruct -o smollm2.gguf\n"
+        "  bitlathe quantize model-f16.gguf -o model.gguf --scheme iq4_xs --imatrix imatrix.gguf\n"
+        "  bitlathe quantize checkpoint/ -o model.gguf --override 'ffn_down=q6_k' --dry-run",
+        [options](const Context& context) { return quantize_file(*options, context); });
+    command.add_option("INPUT", options->input, kInputHelp)->required()->type_name("");
+    command
+        .add_option("-o,--output", options->output, "Where to write; the ending picks the format")
+        ->required()
+        ->type_name("PATH");
+    command
+        .add_option("--scheme", options->scheme,
+                    "One of `bitlathe schemes` (default for GGUF: q4_k_m)")
+        ->type_name("NAME");
+    command
+        .add_option(
+            "--override", options->overrides,
+            "Another type for tensors whose names match; may be repeated, and the first match wins")
+        ->allow_extra_args(false)
+        ->type_name("REGEX=SCHEME");
+    command.add_option("--imatrix", options->imatrix, "Importance weights from llama-imatrix")
+        ->type_name("FILE");
+    command.add_flag("--dry-run", options->dry_run,
+                     "Print the plan and the exact size; write nothing");
+  }
+
+  void add_inspect() {
+    const auto input = std::make_shared<std::string>();
+    add_command("inspect", "Show a model's metadata and tensors", "  bitlathe inspect model.gguf",
+                [input](const Context& context) { return inspect_file(*input, context); })
+        .add_option("INPUT", *input, kInputHelp)
+        ->required()
+        ->type_name("");
+  }
+
+  CLI::App app_{"Quantizes tensors and trained models.", "bitlathe"};
+  Invocation invocation_;
+};
+
+}  // namespace
+
+std::variant<Invocation, int> parse_arguments(int argc, char** argv) {
+  return Parser().parse(argc, argv);
+}
+
+}  // namespace bitlathe::cli

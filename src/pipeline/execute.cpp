@@ -1,0 +1,129 @@
+#include "pipeline/execute.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "codecs/floats.h"
+#include "core/fail.h"
+#include "core/parallel.h"
+#include "pipeline/chunks.h"
+
+namespace bitlathe {
+namespace {
+
+// As floats, a piece and its decoded copy stay in the nearest caches from widening to measuring.
+constexpr std::size_t kPieceValues = 4096;
+
+Shape index_of(std::size_t flat, const Shape& shape) {
+  Shape index(shape.size());
+  for (std::size_t axis = shape.size(); axis-- > 0; flat /= shape[axis])
+    index[axis] = flat % shape[axis];
+  return index;
+}
+
+/// The weights for a piece that starts at value `first`, and how long that piece may be.
+struct PieceImportance {
+  std::span<const float> columns;
+  std::size_t most_values;
+};
+
+PieceImportance importance_at(const PlannedTensor& tensor, std::size_t first) {
+  if (tensor.importance.empty()) return {{}, kPieceValues};
+  const std::size_t row = tensor.source->meta.row_length();
+  const std::size_t matrix = tensor.source->meta.numel() / (tensor.importance.size() / row);
+  const auto columns = tensor.importance.subspan(first / matrix * row, row).subspan(first % row);
+  if (row > kPieceValues) return {columns, std::min(columns.size(), kPieceValues)};
+  return {columns, std::min(kPieceValues / row * row, matrix - first % matrix)};
+}
+
+/// One chunk on its way from the input to the output.
+class Transcoder {
+ public:
+  void run(const PlannedTensor& tensor, const Chunk& chunk) {
+    const Codec& from = codec_of(tensor.source->meta.dtype());
+    const Codec& to = codec_of(tensor.dtype);
+    const std::span<std::byte> stored = read_chunk(*tensor.source, chunk, stored_);
+    result_ = tensor.copied() ? stored : grown(encoded_, to.row_bytes(chunk.count));
+    measures_ = {};
+    if (from.decode == nullptr) return;
+
+    for (std::size_t done = 0; done < chunk.count;) {
+      const PieceImportance importance = importance_at(tensor, chunk.first + done);
+      const std::span<float> values =
+          grown(values_, std::min(importance.most_values, chunk.count - done));
+      from.decode(&stored[from.row_bytes(done)], values);
+      require_encodable(*tensor.source, chunk.first + done, values,
+                        tensor.copied() ? codec_of(DType::F32) : to);
+      if (tensor.copied()) {
+        measures_.add(values, values);
+      } else {
+        std::byte* out = &result_[to.row_bytes(done)];
+        const std::span<float> restored = grown(restored_, values.size());
+        to.encode({values, importance.columns}, out);
+        to.decode(out, restored);
+        measures_.add(values, restored);
+      }
+      done += values.size();
+    }
+  }
+
+  [[nodiscard]] std::span<const std::byte> result() const { return result_; }
+  [[nodiscard]] const ErrorMeasures& measures() const { return measures_; }
+
+ private:
+  std::vector<std::byte> stored_;
+  std::vector<std::byte> encoded_;
+  std::vector<float> values_;
+  std::vector<float> restored_;
+  std::span<std::byte> result_;
+  ErrorMeasures measures_;
+};
+
+}  // namespace
+
+void require_encodable(const StoredTensor& tensor, std::size_t first, std::span<const float> values,
+                       const Codec& target) {
+  const auto found = find_unencodable(values, target.largest);
+  if (!found) return;
+  const float value = values[*found];
+  const Shape index = index_of(first + *found, tensor.meta.shape());
+  if (!std::isfinite(value)) {
+    fail(ErrorCode::NonFinite,
+         "tensor \"{}\" has {} at index {}; weights must be finite, so the model is damaged or "
+         "overflowed when it was saved",
+         tensor.name, std::isnan(value) ? "NaN" : "infinity", index);
+  }
+  fail(ErrorCode::OutOfRange,
+       "tensor \"{}\" has {:g} at index {}, and {} holds up to {:g}; --override '{}=f32' keeps it",
+       tensor.name, value, index, target.name, target.largest, tensor.name);
+}
+
+std::vector<ErrorMeasures> execute(const Plan& plan, OutputFile& output, const Context& context) {
+  Chunks chunks;
+  for (const PlannedTensor& tensor : plan.tensors) chunks.add(*tensor.source);
+  output.reserve(plan.file_size);
+  output.write(0, plan.header);
+
+  std::vector<ErrorMeasures> measures(plan.tensors.size());
+  std::vector<Transcoder> transcoders(pipeline_slots(context));
+  Progress progress{"quantizing", 0, chunks.total_values()};
+  const auto work = [&](std::size_t item, std::size_t slot) {
+    const Chunk chunk = chunks[item];
+    transcoders[slot].run(plan.tensors[chunk.tensor], chunk);
+  };
+  const auto finish = [&](std::size_t item, std::size_t slot) {
+    const Chunk chunk = chunks[item];
+    const PlannedTensor& tensor = plan.tensors[chunk.tensor];
+    output.write(tensor.offset + codec_of(tensor.dtype).row_bytes(chunk.first),
+                 transcoders[slot].result());
+    measures[chunk.tensor].merge(transcoders[slot].measures());
+    progress.done += chunk.count;
+    report_progress(context, progress);
+  };
+  ordered_pipeline(context, chunks.size(), work, finish);
+  return measures;
+}
+
+}  // namespace bitlathe

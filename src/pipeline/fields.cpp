@@ -1,0 +1,66 @@
+#include "pipeline/fields.h"
+
+#include <utility>
+
+namespace bitlathe {
+
+Field text_field(std::string key, std::string label, std::string_view text) {
+  return {std::move(key), std::move(label), std::string(text)};
+}
+
+Field count_field(std::string key, std::string label, std::size_t count) {
+  return {std::move(key), std::move(label), static_cast<std::int64_t>(count), Unit::Count};
+}
+
+Field bytes_field(std::string key, std::string label, std::size_t bytes) {
+  return {std::move(key), std::move(label), static_cast<std::int64_t>(bytes), Unit::Bytes};
+}
+
+Field type_field(std::string key, std::string label, DType dtype) {
+  return text_field(std::move(key), std::move(label), dtype_name(dtype));
+}
+
+Field shape_field(const Shape& shape) {
+  return {"shape", "shape", std::vector<std::int64_t>(shape.begin(), shape.end())};
+}
+
+Field bits_per_weight_field(std::size_t bytes, std::size_t weights) {
+  Field field{"bits_per_weight", "bits per weight", {}};
+  if (weights != 0) field.value = 8 * static_cast<double>(bytes) / static_cast<double>(weights);
+  return field;
+}
+
+void append(Record& record, const Record& more) {
+  record.insert(record.end(), more.begin(), more.end());
+}
+
+Record error_fields(const ErrorMeasures& measures) {
+  return {{"relative_rmse", "weight error", measures.relative_rmse(), Unit::Share},
+          {"snr_db", "signal to noise", measures.snr_db(), Unit::Decibels},
+          {"rmse", "", measures.rmse()},
+          {"max_error", "", measures.max_error()},
+          {"l1_loss", "", measures.l1_loss()},
+          {"cosine", "", measures.cosine()}};
+}
+
+void TypeTotals::add(DType dtype, std::size_t weights, std::size_t bytes) {
+  for (Total* total : {&by_type_[dtype], &all_}) {
+    total->tensors += 1;
+    total->weights += weights;
+    total->bytes += bytes;
+  }
+}
+
+Table TypeTotals::table() const {
+  Table table{"types", "Types", {}};
+  for (const auto& [dtype, total] : by_type_) {
+    table.rows.push_back({type_field("type", "type", dtype),
+                          count_field("tensors", "tensors", total.tensors),
+                          count_field("weights", "weights", total.weights),
+                          bytes_field("bytes", "size", total.bytes),
+                          bits_per_weight_field(total.bytes, total.weights)});
+  }
+  return table;
+}
+
+}  // namespace bitlathe

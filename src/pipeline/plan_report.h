@@ -1,0 +1,16 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include "bitlathe/commands.h"
+#include "bitlathe/error_measures.h"
+#include "pipeline/plan.h"
+
+namespace bitlathe {
+
+/// The report of `quantize`. `measures` has an entry for each tensor, or none on a dry run.
+Report report_plan(const QuantizeFileOptions& options, const Plan& plan, std::size_t input_bytes,
+                   std::span<const ErrorMeasures> measures);
+
+}  // namespace bitlathe
