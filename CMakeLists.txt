@@ -39,6 +39,10 @@ file(GLOB_RECURSE glue_sources src/models/*.cpp src/pipeline/*.cpp src/runtimes/
 set_source_files_properties(${glue_sources} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
 set_source_files_properties(src/core/version.cpp PROPERTIES
   COMPILE_DEFINITIONS BITLATHE_VERSION="${PROJECT_VERSION}")
+# The Hub's downloader, for when it is not on the PATH at run time.
+find_program(BITLATHE_HF_PROGRAM hf)
+set_source_files_properties(src/models/hub.cpp PROPERTIES
+  COMPILE_DEFINITIONS BITLATHE_HF_PROGRAM="${BITLATHE_HF_PROGRAM}")
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
 add_executable(bitlathe_cli ${cli_sources})

@@ -46,6 +46,10 @@ void throw_if_cancelled(const Context& context) {
   if (context.cancelled()) fail(ErrorCode::Cancelled, "interrupted");
 }
 
+bool wants_progress(const Context& context) {
+  return static_cast<bool>(ContextAccess::options(context).on_progress);
+}
+
 void report_progress(const Context& context, const Progress& progress) {
   if (const auto& callback = ContextAccess::options(context).on_progress) callback(progress);
   throw_if_cancelled(context);

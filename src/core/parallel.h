@@ -10,6 +10,7 @@
 namespace bitlathe {
 
 void throw_if_cancelled(const Context& context);
+bool wants_progress(const Context& context);
 void report_progress(const Context& context, const Progress& progress);
 void report_notice(const Context& context, std::string_view notice);
 

@@ -1,13 +1,167 @@
 #include "models/open_model.h"
 
-namespace bitlathe {
+#include <algorithm>
+#include <string>
+#include <vector>
 
-std::filesystem::path resolve_input(std::string_view input, const Context& /*context*/) {
-  return input;
+#include "core/fail.h"
+#include "files/paths.h"
+#include "files/safetensors.h"
+#include "models/checkpoint.h"
+#include "models/hub.h"
+
+namespace bitlathe {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// All of a checkpoint but its weights.
+constexpr std::string_view kDescriptionFiles[] = {
+    "config.json",
+    "generation_config.json",
+    "adapter_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "tokenizer.model",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "chat_template.json",
+    kSafetensorsIndexName,
+    "additional_chat_templates/*.jinja",
+};
+
+/// One folder of a repository on the Hub.
+class HubFolder {
+ public:
+  HubFolder(const HubAddress& address, const Context& context)
+      : address_(address), inside_(fs::path(address.file).parent_path()), context_(context) {}
+
+  /// Where the folder lies in the cache, once something has been fetched.
+  [[nodiscard]] const fs::path& path() const { return path_; }
+
+  /// Everything but the weights.
+  void fetch_description() {
+    fetch({std::begin(kDescriptionFiles), std::end(kDescriptionFiles)});
+    if (!is_present(path_ / "config.json") && !is_present(path_ / "adapter_config.json")) {
+      fail(ErrorCode::BadFile,
+           "hf://{0} has no config.json, so it is not a checkpoint; to use one of its files, write "
+           "hf://{0}/FILE",
+           address_.repository);
+    }
+  }
+
+  void fetch_weights() {
+    if (is_present(path_ / kSafetensorsIndexName)) {
+      fetch_files(safetensors_shard_names(path_ / kSafetensorsIndexName));
+      return;
+    }
+    fetch_files({std::string(kSafetensorsName)});
+    if (!is_present(path_ / kSafetensorsName)) {
+      fail(ErrorCode::Unsupported,
+           "hf://{} has no {}; if its weights are a pickle (.bin), load them in transformers and "
+           "call save_pretrained, which writes safetensors",
+           address_.repository, kSafetensorsName);
+    }
+  }
+
+  /// The file that the address names, and the files that it needs beside it.
+  fs::path fetch_named_file() {
+    const std::string name = fs::path(address_.file).filename().string();
+    std::vector<std::string> names = gguf_part_names(name);
+    if (names.empty()) names = {name};
+    // The usual names of an ONNX model's external data.
+    if (has_ending(name, ".onnx")) names = {name, name + "_data", name + ".data"};
+    fetch_files(names);
+    if (!is_present(path_ / name)) {
+      fail(ErrorCode::Io, "hf://{} has no file {}", address_.repository, address_.file);
+    }
+    if (has_ending(name, ".index.json")) fetch_files(safetensors_shard_names(path_ / name));
+    return path_ / name;
+  }
+
+ private:
+  void fetch(std::vector<std::string> patterns) {
+    for (std::string& pattern : patterns) {
+      pattern = (fs::path(literal_pattern(inside_.string())) / pattern).string();
+    }
+    path_ = hub_download(address_, patterns, context_);
+    if (!inside_.empty()) path_ /= inside_;
+  }
+
+  /// A file appears in the cache only when it is whole, so those there need no second look.
+  void fetch_files(const std::vector<std::string>& names) {
+    std::vector<std::string> patterns;
+    for (const std::string& name : names) {
+      if (path_.empty() || !is_present(path_ / name)) patterns.push_back(literal_pattern(name));
+    }
+    if (!patterns.empty()) fetch(std::move(patterns));
+  }
+
+  const HubAddress& address_;
+  fs::path inside_;
+  const Context& context_;
+  fs::path path_;
+};
+
+bool is_checkpoint_file(const fs::path& path) {
+  return has_ending(path, ".safetensors") || has_ending(path, ".json");
+}
+
+/// A file stands for its checkpoint, so it must not be some other set of weights.
+void check_among_weights(const fs::path& named, const GgufModel& model) {
+  const auto is_named = [&](const fs::path& file) { return file.filename() == named.filename(); };
+  if (has_ending(named, ".safetensors") && std::ranges::none_of(model.files, is_named)) {
+    fail(ErrorCode::InvalidArgument,
+         "{} is not among the weights of the checkpoint in its folder; to use it, put it in a "
+         "folder of its own with the config and tokenizer",
+         named.string());
+  }
+}
+
+GgufModel open_local(const fs::path& path) {
+  if (!is_folder(path)) {
+    // Opening it first gives the plain message for a file that is not there.
+    const bool is_gguf = InputFile(path).head(kGgufMagic.size()) == kGgufMagic;
+    if (is_gguf || !is_checkpoint_file(path)) return read_gguf(path);
+    const fs::path folder = path.has_parent_path() ? path.parent_path() : ".";
+    GgufModel model = read_checkpoint(folder);
+    check_among_weights(path, model);
+    return model;
+  }
+  const std::vector<fs::path> files = files_ending_in(path, ".gguf");
+  if (!files.empty() && !is_present(path / "config.json")) {
+    fail(ErrorCode::InvalidArgument, "{} is a folder of GGUF files; name one, such as {}",
+         path.string(), files[0].string());
+  }
+  return read_checkpoint(path);
+}
+
+}  // namespace
+
+fs::path resolve_input(std::string_view input, const Context& context) {
+  const std::optional<HubAddress> address = HubAddress::parse(input);
+  if (!address) return input;
+  HubFolder folder(*address, context);
+  if (fs::path(address->file).has_filename()) return folder.fetch_named_file();
+  folder.fetch_description();
+  folder.fetch_weights();
+  return folder.path();
 }
 
 GgufModel open_language_model(std::string_view input, const Context& context) {
-  return read_gguf(resolve_input(input, context));
+  const std::optional<HubAddress> address = HubAddress::parse(input);
+  if (!address) return open_local(input);
+  HubFolder folder(*address, context);
+  if (fs::path(address->file).has_filename() && !is_checkpoint_file(address->file)) {
+    return open_local(folder.fetch_named_file());
+  }
+  folder.fetch_description();
+  GgufModel model = read_checkpoint(folder.path(), [&] { folder.fetch_weights(); });
+  check_among_weights(address->file, model);
+  return model;
 }
 
 }  // namespace bitlathe

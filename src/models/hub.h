@@ -1,0 +1,34 @@
+// Models on the Hugging Face Hub, fetched into its cache by its own `hf` command.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "bitlathe/context.h"
+
+namespace bitlathe {
+
+/// hf://ORG/NAME[@REVISION][/FILE]
+struct HubAddress {
+  std::string repository;
+  std::string revision;
+  std::string file;
+
+  /// Empty if `input` does not start with hf://.
+  static std::optional<HubAddress> parse(std::string_view input);
+};
+
+/// Fetches the files that match `patterns`, in which * stands for anything, and returns the
+/// repository's folder in the cache. A pattern that matches nothing is no error. `hf` shows its
+/// own progress on stderr if the context has a progress callback, and is otherwise silent.
+std::filesystem::path hub_download(const HubAddress& address,
+                                   const std::vector<std::string>& patterns,
+                                   const Context& context);
+
+/// The pattern that matches `name` alone.
+std::string literal_pattern(std::string_view name);
+
+}  // namespace bitlathe

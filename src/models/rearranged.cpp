@@ -1,0 +1,140 @@
+#include "models/rearranged.h"
+
+#include <algorithm>
+#include <cstring>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "codecs/codec.h"
+#include "core/sizes.h"
+
+namespace bitlathe {
+namespace {
+
+/// Calls `piece(unit, skip, part)` for the parts of a range that lie in each unit of `unit_bytes`.
+template <class Piece>
+void for_each_unit(std::size_t offset, std::span<std::byte> out, std::size_t unit_bytes,
+                   const Piece& piece) {
+  while (!out.empty()) {
+    const std::size_t skip = offset % unit_bytes;
+    const std::size_t count = std::min(out.size(), unit_bytes - skip);
+    piece(offset / unit_bytes, skip, out.first(count));
+    offset += count;
+    out = out.subspan(count);
+  }
+}
+
+template <std::size_t kBytes>
+class Transposer {
+ public:
+  explicit Transposer(const StoredTensor& source)
+      : read_(source.read), height_(source.meta.shape()[0]), width_(source.meta.shape()[1]) {}
+
+  void operator()(std::size_t offset, std::span<std::byte> out) const {
+    const std::size_t row_bytes = height_ * kBytes;
+    const std::size_t first = offset / row_bytes;
+    const std::size_t count = divide_up(offset + out.size(), row_bytes) - first;
+    if (count * row_bytes == out.size()) {
+      read_columns(first, count, out.data());
+      return;
+    }
+    std::vector<std::byte> rows(count * row_bytes);
+    read_columns(first, count, rows.data());
+    std::memcpy(out.data(), rows.data() + offset % row_bytes, out.size());
+  }
+
+ private:
+  /// The source rows taken at a time: a cache line of each row of the result.
+  static constexpr std::size_t kBand = 64 / kBytes;
+  /// Copying this many unwanted bytes costs about as much as one more read.
+  static constexpr std::size_t kWorthSkipping = 4096;
+
+  void read_columns(std::size_t first, std::size_t count, std::byte* out) const {
+    const bool skips = (width_ - count) * kBytes > kWorthSkipping;
+    const std::size_t stride = (skips ? count : width_) * kBytes;
+    const auto band = std::make_unique_for_overwrite<std::byte[]>(kBand * stride);
+    for (std::size_t top = 0; top < height_; top += kBand) {
+      const std::size_t rows = std::min(kBand, height_ - top);
+      const std::size_t start = (top * width_ + first) * kBytes;
+      if (skips) {
+        for (std::size_t row = 0; row < rows; ++row) {
+          read_(start + row * width_ * kBytes, {&band[row * stride], stride});
+        }
+      } else {
+        read_(start, {band.get(), (rows - 1) * stride + count * kBytes});
+      }
+      scatter(band.get(), stride, rows, count, out + top * kBytes);
+    }
+  }
+
+  void scatter(const std::byte* band, std::size_t stride, std::size_t rows, std::size_t columns,
+               std::byte* out) const {
+    const std::size_t row_bytes = height_ * kBytes;
+    for (std::size_t column = 0; column < columns; ++column, band += kBytes, out += row_bytes) {
+      for (std::size_t row = 0; row < rows; ++row) {
+        std::memcpy(out + row * kBytes, band + row * stride, kBytes);
+      }
+    }
+  }
+
+  StoredTensor::Reader read_;
+  std::size_t height_;
+  std::size_t width_;
+};
+
+}  // namespace
+
+StoredTensor as_f32(StoredTensor source) {
+  const Codec& codec = codec_of(source.meta.dtype());
+  if (codec.dtype == DType::F32) return source;
+  source.meta = TensorMeta::from_shape(source.meta.shape(), DType::F32);
+  source.read = [read = std::move(source.read), &codec](std::size_t offset,
+                                                        std::span<std::byte> out) {
+    std::vector<float> values(out.size() / sizeof(float));
+    std::vector<std::byte> stored(codec.row_bytes(values.size()));
+    read(codec.row_bytes(offset / sizeof(float)), stored);
+    codec.decode(stored.data(), values);
+    std::ranges::copy(std::as_bytes(std::span(values)), out.begin());
+  };
+  return source;
+}
+
+StoredTensor with_paired_rows(StoredTensor source, std::size_t head_size) {
+  const std::size_t row_bytes = source.meta.byte_size() / source.meta.shape()[0];
+  source.read = [read = std::move(source.read), row_bytes, head_size](std::size_t offset,
+                                                                      std::span<std::byte> out) {
+    const std::size_t head_bytes = head_size * row_bytes;
+    std::vector<std::byte> halves;
+    for_each_unit(offset, out, head_bytes, [&](std::size_t head, std::size_t from, auto part) {
+      // The pairs that this part touches are one run of rows in each half of the head.
+      const std::size_t first_pair = from / (2 * row_bytes);
+      const std::size_t run =
+          (divide_up(from + part.size(), 2 * row_bytes) - first_pair) * row_bytes;
+      const std::size_t start = head * head_bytes + first_pair * row_bytes;
+      halves.resize(2 * run);
+      read(start, std::span(halves).first(run));
+      read(start + head_bytes / 2, std::span(halves).last(run));
+      for_each_unit(from, part, row_bytes, [&](std::size_t row, std::size_t skip, auto bytes) {
+        const std::size_t at = row % 2 * run + (row / 2 - first_pair) * row_bytes + skip;
+        std::memcpy(bytes.data(), &halves[at], bytes.size());
+      });
+    });
+  };
+  return source;
+}
+
+StoredTensor transposed(StoredTensor source) {
+  // Each range costs a read for every source row, so ranges are wide: about a million values.
+  constexpr std::size_t kValuesPerRead = std::size_t{1} << 20;
+  const Shape shape = {source.meta.shape()[1], source.meta.shape()[0]};
+  const std::size_t bytes = codec_of(source.meta.dtype()).block_bytes;
+  using Reader = StoredTensor::Reader;
+  return {source.name, TensorMeta::from_shape(shape, source.meta.dtype()),
+          bytes == 2   ? Reader(Transposer<2>(source))
+          : bytes == 4 ? Reader(Transposer<4>(source))
+                       : Reader(Transposer<8>(source)),
+          std::min(shape[0], divide_up(kValuesPerRead, shape[1]))};
+}
+
+}  // namespace bitlathe

@@ -1,0 +1,21 @@
+// Stored tensors seen in another order or type. The work is done as ranges are read, and needs
+// little more memory than the range.
+#pragma once
+
+#include <cstddef>
+
+#include "files/stored_tensor.h"
+
+namespace bitlathe {
+
+/// A tensor of floats, as F32.
+StoredTensor as_f32(StoredTensor source);
+
+/// Within each run of `head_size` rows (or of a vector's values), row 2j is the source's row j, and
+/// row 2j + 1 its row j + head_size / 2.
+StoredTensor with_paired_rows(StoredTensor source, std::size_t head_size);
+
+/// A matrix of 2-, 4- or 8-byte values, none of whose sizes is 0.
+StoredTensor transposed(StoredTensor source);
+
+}  // namespace bitlathe
