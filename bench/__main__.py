@@ -10,7 +10,7 @@ from bench.support import ROOT, Options
 NAMES = sorted(
     module.name
     for module in pkgutil.iter_modules([str(Path(__file__).parent)])
-    if module.name not in ("__main__", "support")
+    if not module.name.endswith(("__main__", "support"))
 )
 
 

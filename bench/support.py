@@ -69,3 +69,14 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     for row in rows:
         print("| " + " | ".join(str(cell) for cell in row) + " |", flush=True)
     print()
+
+
+def peak_bytes(*command: object) -> int:
+    """A program's peak resident memory, mapped pages included."""
+    # From a fresh interpreter of about 10 MB: a child's peak starts at its parent's size.
+    script = (
+        "import resource, subprocess, sys;"
+        "subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL);"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    return 1024 * int(call(sys.executable, "-S", "-c", script, *command).stdout)
