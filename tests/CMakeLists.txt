@@ -9,3 +9,7 @@ target_link_libraries(bitlathe_tests PRIVATE
 target_compile_options(bitlathe_tests PRIVATE -O0)
 target_precompile_headers(bitlathe_tests PRIVATE <gmock/gmock.h> <gtest/gtest.h> <random> <filesystem>)
 add_test(NAME bitlathe_tests COMMAND bitlathe_tests)
+
+find_package(llama CONFIG REQUIRED)
+add_executable(llama_logits llama_logits.cpp)
+target_link_libraries(llama_logits PRIVATE llama)

@@ -42,8 +42,6 @@ GgufModel read_gguf(const std::filesystem::path& path);
 /// For "name-00002-of-00003.gguf", the names of all three parts in order. Empty for other names.
 std::vector<std::string> gguf_part_names(std::string_view name);
 
-using GgufLayout = FileLayout;
-
 /// Uses the tensors' names and metas alone.
 FileLayout lay_out_gguf(const GgufMetadata& metadata, std::span<const StoredTensor> tensors);
 

@@ -156,9 +156,10 @@ std::filesystem::path hub_download(const HubAddress& address,
   std::vector<std::string> words = {"hf", "download", address.repository};
   if (!address.revision.empty()) words.push_back("--revision=" + address.revision);
   for (const std::string& pattern : patterns) words.push_back("--include=" + pattern);
-  if (!wants_progress(context)) words.emplace_back("--quiet");
+  const bool shows_progress = wants_progress(context) && ::isatty(STDERR_FILENO) != 0;
+  if (!shows_progress) words.emplace_back("--quiet");
 
-  HubCommand command(std::move(words), wants_progress(context));
+  HubCommand command(std::move(words), shows_progress);
   const std::string output = command.read_output(context);
   const bool succeeded = command.succeeded();
   throw_if_cancelled(context);

@@ -23,7 +23,7 @@ struct HubAddress {
 
 /// Fetches the files that match `patterns`, in which * stands for anything, and returns the
 /// repository's folder in the cache. A pattern that matches nothing is no error. `hf` shows its
-/// own progress on stderr if the context has a progress callback, and is otherwise silent.
+/// own progress if stderr is a terminal and the context has a progress callback.
 std::filesystem::path hub_download(const HubAddress& address,
                                    const std::vector<std::string>& patterns,
                                    const Context& context);

@@ -1,6 +1,10 @@
 #include "models/rearranged.h"
 
+#include <hwy/highway.h>
+
 #include <algorithm>
+#include <array>
+#include <cstdint>
 #include <cstring>
 #include <memory>
 #include <utility>
@@ -25,6 +29,33 @@ void for_each_unit(std::size_t offset, std::span<std::byte> out, std::size_t uni
   }
 }
 
+/// A square whose rows are 16 bytes. Every target has vectors that wide, so nothing is dispatched.
+template <std::size_t kBytes>
+void transpose_tile(const std::byte* from, std::size_t from_stride, std::byte* to,
+                    std::size_t to_stride) {
+  namespace hn = hwy::HWY_NAMESPACE;
+  constexpr std::size_t kSide = 16 / kBytes;
+  const hn::Full128<hwy::UnsignedFromSize<kBytes>> cells;
+  const hn::Full128<std::uint8_t> bytes;
+  std::array<hn::Vec<decltype(cells)>, kSide> rows;
+  for (std::size_t i = 0; i < kSide; ++i) {
+    const auto* row = reinterpret_cast<const std::uint8_t*>(from + i * from_stride);
+    rows[i] = hn::BitCast(cells, hn::LoadU(bytes, row));
+  }
+  // Each round moves one bit of a cell's row number into its column number.
+  for (std::size_t done = 1; done < kSide; done *= 2) {
+    const auto before = rows;
+    for (std::size_t i = 0; i < kSide / 2; ++i) {
+      rows[2 * i] = hn::InterleaveLower(cells, before[i], before[i + kSide / 2]);
+      rows[2 * i + 1] = hn::InterleaveUpper(cells, before[i], before[i + kSide / 2]);
+    }
+  }
+  for (std::size_t i = 0; i < kSide; ++i) {
+    hn::StoreU(hn::BitCast(bytes, rows[i]), bytes,
+               reinterpret_cast<std::uint8_t*>(to + i * to_stride));
+  }
+}
+
 template <std::size_t kBytes>
 class Transposer {
  public:
@@ -45,15 +76,15 @@ class Transposer {
   }
 
  private:
-  /// The source rows taken at a time: a cache line of each row of the result.
-  static constexpr std::size_t kBand = 64 / kBytes;
+  /// The source rows taken at a time: a few cache lines of each row of the result.
+  static constexpr std::size_t kBand = 256 / kBytes;
   /// Copying this many unwanted bytes costs about as much as one more read.
   static constexpr std::size_t kWorthSkipping = 4096;
 
   void read_columns(std::size_t first, std::size_t count, std::byte* out) const {
     const bool skips = (width_ - count) * kBytes > kWorthSkipping;
     const std::size_t stride = (skips ? count : width_) * kBytes;
-    const auto band = std::make_unique_for_overwrite<std::byte[]>(kBand * stride);
+    const auto band = std::make_unique_for_overwrite<std::byte[]>(std::min(kBand, height_) * stride);
     for (std::size_t top = 0; top < height_; top += kBand) {
       const std::size_t rows = std::min(kBand, height_ - top);
       const std::size_t start = (top * width_ + first) * kBytes;
@@ -70,10 +101,21 @@ class Transposer {
 
   void scatter(const std::byte* band, std::size_t stride, std::size_t rows, std::size_t columns,
                std::byte* out) const {
+    constexpr std::size_t kTile = 16 / kBytes;
     const std::size_t row_bytes = height_ * kBytes;
-    for (std::size_t column = 0; column < columns; ++column, band += kBytes, out += row_bytes) {
-      for (std::size_t row = 0; row < rows; ++row) {
-        std::memcpy(out + row * kBytes, band + row * stride, kBytes);
+    for (std::size_t column = 0; column < columns; column += kTile) {
+      for (std::size_t row = 0; row < rows; row += kTile) {
+        const std::byte* from = band + row * stride + column * kBytes;
+        std::byte* to = out + column * row_bytes + row * kBytes;
+        if (row + kTile <= rows && column + kTile <= columns) {
+          transpose_tile<kBytes>(from, stride, to, row_bytes);
+          continue;
+        }
+        for (std::size_t i = 0; i < std::min(kTile, rows - row); ++i) {
+          for (std::size_t j = 0; j < std::min(kTile, columns - column); ++j) {
+            std::memcpy(to + j * row_bytes + i * kBytes, from + i * stride + j * kBytes, kBytes);
+          }
+        }
       }
     }
   }

@@ -1,0 +1,109 @@
+"""hf:// inputs, with a stand-in for the Hub's command that copies from a folder."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+from generated import write_checkpoint, write_llama_gguf
+
+STAND_IN = """
+import fnmatch, json, os, pathlib, shutil, sys, time
+root = pathlib.Path(__file__).parent
+with open(root / "calls", "a") as calls:
+    print(json.dumps([os.getpid(), *sys.argv[1:]]), file=calls)
+time.sleep(float(os.environ.get("DELAY", 0)))
+if sys.argv[1:3] != ["download", "org/tiny"]:
+    sys.exit("Error: Repository not found.")
+patterns = [word.split("=", 1)[1] for word in sys.argv if word.startswith("--include=")]
+snapshot = root / "the cache/models--org--tiny/snapshots/0123abc"
+for file in (root / "remote").rglob("*.*"):
+    name = file.relative_to(root / "remote")
+    if any(fnmatch.fnmatch(name, pattern) for pattern in patterns):
+        (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, snapshot / name)
+print(os.environ.get("LABEL", "") + str(snapshot))
+"""
+
+
+class Hub:
+    def __init__(self, root):
+        self.root, self.remote, self.out = root, root / "remote", root / "out.gguf"
+        self.env = os.environ | {"PATH": str(root)}
+        self.remote.mkdir()
+        (root / "hf").write_text(f"#!{sys.executable} -S{STAND_IN}")
+        (root / "hf").chmod(0o755)
+
+    def fetched(self):
+        return {file.name for file in self.root.glob("the cache/**/*.*")}
+
+    def calls(self):
+        log = self.root / "calls"
+        return [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
+
+
+@pytest.fixture
+def hub(tmp_path):
+    return Hub(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("saved"), shard_size="200KB")
+
+
+@pytest.mark.parametrize("label", ["", "path=", "✓ Downloaded\n  path: "])
+def test_only_the_files_needed_are_fetched(bitlathe, hub, checkpoint, label):
+    shutil.copytree(checkpoint, hub.remote, dirs_exist_ok=True)
+    for name in ("pytorch_model.bin", "consolidated.safetensors", "model.onnx"):
+        (hub.remote / name).write_text("other weights")
+    address = "hf://org/tiny@refs%2Fpr%2F1"
+    bitlathe("quantize", address, "-o", hub.out, env=hub.env | {"LABEL": label})
+    assert hub.fetched() == {file.name for file in checkpoint.iterdir()}
+    assert ["--revision=refs/pr/1" in call for call in hub.calls()] == [True, True]
+
+
+def test_another_family_is_refused_before_its_weights_come(bitlathe, hub, checkpoint):
+    shutil.copytree(checkpoint, hub.remote, dirs_exist_ok=True)
+    (hub.remote / "config.json").write_text('{"model_type": "t5"}')
+    assert '"t5"' in bitlathe.fails("quantize", "hf://org/tiny", "-o", hub.out, env=hub.env)
+    assert not [name for name in hub.fetched() if name.endswith(".safetensors")]
+
+
+def test_a_gguf_file_brings_its_parts(bitlathe, hub):
+    (hub.remote / "f16").mkdir()
+    first = write_llama_gguf(hub.remote / "f16" / "m [1] $(x).gguf", tensors_per_part=8)
+    write_llama_gguf(hub.remote / "other.gguf")
+    bitlathe("quantize", f"hf://org/tiny/f16/{first.name}", "-o", hub.out, env=hub.env)
+    assert hub.fetched() == {file.name for file in first.parent.iterdir()}
+
+
+@pytest.mark.parametrize(
+    ("address", "status", "words"),
+    [
+        ("hf://org/absent", 1, "Repository not found"),
+        ("hf://org/tiny", 1, "hf://org/tiny/FILE"),
+        ("hf://org/tiny/absent.gguf", 1, "has no file absent.gguf"),
+        ("hf://tiny", 2, "hf://ORG/NAME"),
+        ("hf://--help/tiny", 2, "hf://ORG/NAME"),
+        ("hf://org/tiny/../m.gguf", 2, "hf://ORG/NAME"),
+    ],
+)
+def test_a_wrong_address(bitlathe, hub, address, status, words):
+    assert words in bitlathe.fails("quantize", address, "-o", hub.out, status=status, env=hub.env)
+
+
+def test_an_interrupt_stops_the_download(bitlathe, hub):
+    command = [bitlathe.path, "quantize", "hf://org/tiny", "-o", hub.out]
+    with subprocess.Popen(command, env=hub.env | {"DELAY": "600"}) as process:
+        while not hub.calls() and process.poll() is None:
+            time.sleep(0.01)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) != 0
+    with pytest.raises(ProcessLookupError):
+        os.kill(hub.calls()[0][0], 0)
+    assert not list(hub.root.glob("*out.gguf*"))
