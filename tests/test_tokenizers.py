@@ -96,7 +96,7 @@ def test_merges_written_as_strings(folder, convert):
     assert convert().read_bytes() == expected
 
 
-def test_vocab_and_merges_from_windows(folder, convert):
+def test_vocab_and_merges_from_windows(bitlathe, folder, convert):
     expected = convert().read_bytes()
     tokenizer = byte_level_tokenizer()
     save_tokenizer(folder, tokenizer, tokenizer_class="GPT2Tokenizer")
@@ -105,6 +105,9 @@ def test_vocab_and_merges_from_windows(folder, convert):
     merges = folder / "merges.txt"
     merges.write_bytes(b"\xef\xbb\xbf" + merges.read_bytes().replace(b"\n", b"\r\n"))
     assert convert().read_bytes() == expected
+    for contents, words in ((b"no such", "one tokenizer's"), (b"\xe9 a", "not UTF-8")):
+        merges.write_bytes(contents)
+        assert words in bitlathe.fails("quantize", folder, "-o", folder / "out.gguf")
 
 
 def test_added_and_special_tokens(folder, convert):
@@ -211,6 +214,7 @@ def test_chat_templates(folder, convert):
     [
         (lambda t: t["model"].update(type="Unigram"), "Unigram"),
         (lambda t: t["model"].update(merges=[["a"]]), "model.merges[0]"),
+        (lambda t: t["model"]["merges"].append(["no", "such"]), "is not a token"),
         (lambda t: t["model"]["vocab"].update(twin=5), "another token has that id"),
         (lambda t: t["model"].update(ignore_merges=True), "convert_hf_to_gguf.py"),
         (lambda t: t.update(normalizer={"type": "Lowercase"}), "Lowercase"),

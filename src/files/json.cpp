@@ -12,7 +12,7 @@
 namespace bitlathe {
 namespace {
 
-enum class Kind : std::uint8_t { Null, Flag, Count, Real, Text, Array, Object };
+enum class Kind : std::uint8_t { Null, Flag, Count, Negative, Real, Text, Array, Object };
 
 }  // namespace
 
@@ -22,7 +22,7 @@ struct Json::Node {
   Kind kind = Kind::Null;
   /// The index after this value and everything in it.
   std::uint32_t end = 0;
-  /// A flag, a count, the bits of a double, or a text's offset << 32 | length.
+  /// A flag, an integer, the bits of a double, or a text's offset << 32 | length.
   std::uint64_t payload = 0;
 };
 
@@ -45,7 +45,9 @@ class Json::Builder {
   bool null() { return add(Kind::Null, 0); }
   bool boolean(bool value) { return add(Kind::Flag, value ? 1 : 0); }
   bool number_unsigned(std::uint64_t value) { return add(Kind::Count, value); }
-  bool number_integer(std::int64_t value) { return number_float(static_cast<double>(value), {}); }
+  bool number_integer(std::int64_t value) {
+    return add(Kind::Negative, static_cast<std::uint64_t>(value));
+  }
   bool number_float(double value, const std::string& /*text*/) {
     return add(Kind::Real, std::bit_cast<std::uint64_t>(value));
   }
@@ -170,6 +172,9 @@ std::string_view Json::text() const {
 
 double Json::number() const {
   if (node().kind == Kind::Count) return static_cast<double>(node().payload);
+  if (node().kind == Kind::Negative) {
+    return static_cast<double>(static_cast<std::int64_t>(node().payload));
+  }
   if (node().kind != Kind::Real) refuse(ErrorCode::BadFile, "a number is needed");
   return std::bit_cast<double>(node().payload);
 }
@@ -211,8 +216,10 @@ std::string Json::shown() const {
       return node().payload != 0 ? "true" : "false";
     case Kind::Count:
       return fmt::to_string(node().payload);
+    case Kind::Negative:
+      return fmt::to_string(static_cast<std::int64_t>(node().payload));
     case Kind::Real:
-      return fmt::format("{:#}", std::bit_cast<double>(node().payload));
+      return nlohmann::json(std::bit_cast<double>(node().payload)).dump();
     case Kind::Text:
       return json_quoted(fmt::format("{:.100}", document_->text_at(index_)));
     case Kind::Array:

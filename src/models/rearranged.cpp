@@ -84,7 +84,8 @@ class Transposer {
   void read_columns(std::size_t first, std::size_t count, std::byte* out) const {
     const bool skips = (width_ - count) * kBytes > kWorthSkipping;
     const std::size_t stride = (skips ? count : width_) * kBytes;
-    const auto band = std::make_unique_for_overwrite<std::byte[]>(std::min(kBand, height_) * stride);
+    const auto band =
+        std::make_unique_for_overwrite<std::byte[]>(std::min(kBand, height_) * stride);
     for (std::size_t top = 0; top < height_; top += kBand) {
       const std::size_t rows = std::min(kBand, height_ - top);
       const std::size_t start = (top * width_ + first) * kBytes;

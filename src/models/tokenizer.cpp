@@ -63,15 +63,17 @@ class TokenizerConverter {
   const fs::path& use(const fs::path& name) { return model_.files.emplace_back(folder_ / name); }
   Json json_if_present(const char* name) { return has(name) ? Json::read(use(name)) : Json(); }
 
-  /// As Python reads text: a CRLF is a newline.
+  /// As Python reads text: CRLF and CR are newlines.
   std::string read_text(const fs::path& name) {
     constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
     std::string text = InputFile(use(name)).contents(limits::kJsonBytes);
     if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
-    if (text.find('\0') != std::string::npos) {
+    // Quoting replaces whatever is not UTF-8.
+    if (text.find('\0') != std::string::npos ||
+        Json::parse(json_quoted(text), name.string()).text() != text) {
       fail(ErrorCode::BadFile, "{} is not UTF-8 text; save it as that", (folder_ / name).string());
     }
-    return replaced(text, "\r\n", "\n");
+    return replaced(replaced(text, "\r\n", "\n"), "\r", "\n");
   }
 
   void read_vocabulary() {
@@ -125,7 +127,7 @@ class TokenizerConverter {
   void index_tokens() {
     ids_.reserve(vocabulary_.tokens.size());
     for (std::uint32_t id = 0; Token& token : vocabulary_.tokens) {
-      if (token.text.empty()) token = {fmt::format("[PAD{}]", id), TokenType::Unused, -1e9F};
+      if (token.text.empty()) token = {fmt::format("[PAD{}]", id), TokenType::Unused, kLowestScore};
       if (const auto [earlier, is_new] = ids_.emplace(token.text, id++); !is_new) {
         fail(ErrorCode::BadFile,
              "{}: the tokenizer gives {} the ids {} and {}; it can have only one", folder_.string(),

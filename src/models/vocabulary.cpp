@@ -156,23 +156,50 @@ std::pair<std::string_view, std::string_view> halves_of(const Json& merge) {
   merge.refuse(ErrorCode::BadFile, "a merge must be two tokens");
 }
 
-/// llama.cpp ranks SentencePiece merges by the scores of their results.
-void score_by_merges(const std::vector<Json>& merges, std::vector<Token>& tokens) {
-  constexpr float kNeverMerged = -1e9F;
-  std::unordered_map<std::string_view, Token*> by_text;
-  for (Token& token : tokens) {
-    token.score = kNeverMerged;
-    by_text.emplace(token.text, &token);
-    if (token.text.size() == 6 && token.text.starts_with("<0x") && token.text.ends_with('>')) {
-      token.type = TokenType::Byte;
-    }
+/// Finds the token that a merge makes. The tokens' texts must not change meanwhile.
+class MergeResults {
+ public:
+  explicit MergeResults(std::vector<Token>& tokens) : by_text_(tokens.size()) {
+    for (Token& token : tokens) by_text_.emplace(token.text, &token);
   }
+
+  /// Null if there is none.
+  Token* find(std::string_view left, std::string_view right) {
+    const auto found = by_text_.find(joined_.assign(left).append(right));
+    return found == by_text_.end() ? nullptr : found->second;
+  }
+
+ private:
+  std::unordered_map<std::string_view, Token*> by_text_;
+  std::string joined_;
+};
+
+/// For SentencePiece, llama.cpp has no list of merges and ranks them by the scores of their
+/// results.
+void read_merges(const Json& list, Vocabulary& vocabulary) {
+  const std::vector<Json> merges = list.items();
+  if (merges.empty()) list.refuse(ErrorCode::BadFile, "BPE needs merges");
+  for (Token& token : vocabulary.tokens) token.score = kLowestScore;
+  MergeResults results(vocabulary.tokens);
   float score = 0;
   for (const Json& merge : merges) {
     const auto [left, right] = halves_of(merge);
-    const auto made = by_text.find(std::string(left).append(right));
-    if (made == by_text.end()) merge.refuse(ErrorCode::BadFile, "its result is not a token");
-    made->second->score = std::max(made->second->score, --score);
+    Token* made = results.find(left, right);
+    if (made == nullptr) merge.refuse(ErrorCode::BadFile, "what this merge makes is not a token");
+    made->score = std::max(made->score, --score);
+    if (vocabulary.splitter.empty()) continue;
+    // U+0120 is the byte-level form of a space.
+    vocabulary.merges.push_back(replaced(left, " ", "\u0120") + ' ' +
+                                replaced(right, " ", "\u0120"));
+  }
+}
+
+void mark_bytes_and_unknown(std::vector<Token>& tokens, std::string_view unknown) {
+  for (Token& token : tokens) {
+    const std::string& text = token.text;
+    if (text.size() == 6 && text.starts_with("<0x") && text.ends_with('>'))
+      token.type = TokenType::Byte;
+    if (text == unknown) token.type = TokenType::Unknown;
   }
 }
 
@@ -211,8 +238,6 @@ void read_tokenizer_json(const Json& tokenizer, Vocabulary& vocabulary) {
     }
   }
   read_tokens(model["vocab"], vocabulary);
-  const std::vector<Json> merges = model["merges"].items();
-  if (merges.empty()) model["merges"].refuse(ErrorCode::BadFile, "BPE needs merges");
 
   std::string steps;
   for (const Json& step : steps_of(tokenizer["pre_tokenizer"], "pretokenizers")) {
@@ -220,20 +245,11 @@ void read_tokenizer_json(const Json& tokenizer, Vocabulary& vocabulary) {
   }
   if (contains(steps, "Bytes; ")) {
     vocabulary.splitter = find_splitter(tokenizer, steps);
-    vocabulary.merges.reserve(merges.size());
-    for (const Json& merge : merges) {
-      const auto [left, right] = halves_of(merge);
-      // U+0120 is the byte-level form of a space.
-      vocabulary.merges.push_back(replaced(left, " ", "\u0120") + ' ' +
-                                  replaced(right, " ", "\u0120"));
-    }
   } else {
     vocabulary.adds_space = check_sentencepiece_steps(tokenizer);
-    score_by_merges(merges, vocabulary.tokens);
-    const auto unknown =
-        std::ranges::find(vocabulary.tokens, model["unk_token"].text_or("<unk>"), &Token::text);
-    if (unknown != vocabulary.tokens.end()) unknown->type = TokenType::Unknown;
+    mark_bytes_and_unknown(vocabulary.tokens, model["unk_token"].text_or("<unk>"));
   }
+  read_merges(model["merges"], vocabulary);
   for (const Json& token : tokenizer["added_tokens"].items()) {
     vocabulary.add(token["id"].count(), token["content"].text(), token);
   }
@@ -241,13 +257,18 @@ void read_tokenizer_json(const Json& tokenizer, Vocabulary& vocabulary) {
 
 void read_vocab_and_merges(const Json& vocab, std::string_view merges, Vocabulary& vocabulary) {
   read_tokens(vocab, vocabulary);
+  MergeResults results(vocabulary.tokens);
   while (!merges.empty()) {
     const std::string_view line = merges.substr(0, merges.find('\n'));
     merges.remove_prefix(std::min(merges.size(), line.size() + 1));
     if (line.empty() || line.starts_with("#version")) continue;
-    if (std::ranges::count(line, ' ') != 1) {
-      fail(ErrorCode::BadFile, "merges.txt: merge {} is not two tokens with a space between",
-           vocabulary.merges.size() + 1);
+    const std::size_t space = line.find(' ');
+    if (space == std::string_view::npos ||
+        results.find(line.substr(0, space), line.substr(space + 1)) == nullptr) {
+      fail(ErrorCode::BadFile,
+           "merges.txt: {} is not two halves of a token in vocab.json; the two files must be one "
+           "tokenizer's",
+           json_quoted(line.substr(0, 100)));
     }
     vocabulary.merges.emplace_back(line);
     check_limit("merges.txt", vocabulary.merges.size(), limits::kVocabulary, "merges");

@@ -15,6 +15,9 @@ namespace bitlathe {
 /// Numbered as in GGUF and in SentencePiece.
 enum class TokenType : std::int32_t { Normal = 1, Unknown, Control, UserDefined, Unused, Byte };
 
+/// The score of a token that no merge makes.
+inline constexpr float kLowestScore = -1e9F;
+
 struct Token {
   /// Empty for an id that the tokenizer does not use.
   std::string text;
