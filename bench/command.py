@@ -8,7 +8,16 @@ import gguf
 import numpy as np
 
 from bench.language_support import float_model, stock_quantize
-from bench.support import BITLATHE, CACHE, THREADS, Options, best_seconds, call, peak_bytes, print_table
+from bench.support import (
+    BITLATHE,
+    CACHE,
+    THREADS,
+    Options,
+    best_seconds,
+    call,
+    peak_bytes,
+    print_table,
+)
 
 OUTPUT = CACHE / "command.gguf"
 

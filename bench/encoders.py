@@ -23,7 +23,9 @@ def run(options: Options) -> None:
     weights = raw_floats("weights.f32", float_model(MODEL), TENSOR)
     importance = raw_floats("importance.f32", stock_imatrix(MODEL, options), f"{TENSOR}.in_sum2")
     flags = ["format=json", "min_time=0.03s", "repetitions=3", f"filter={options.only}"]
-    result = call(BUILD / "bench_encoders", weights, importance, *(f"--benchmark_{f}" for f in flags))
+    result = call(
+        BUILD / "bench_encoders", weights, importance, *(f"--benchmark_{f}" for f in flags)
+    )
 
     # Millions of weights a second, in the best repetition.
     rates: dict[str, dict[tuple[str, str], float]] = defaultdict(lambda: defaultdict(float))
@@ -35,7 +37,9 @@ def run(options: Options) -> None:
 
     def cell(row: dict[tuple[str, str], float], kind: str, encoder: str) -> str:
         rate = row[kind, encoder]
-        return f"{rate:.1f}" if encoder == "ggml" else f"{rate:.0f} ({rate / row[kind, 'ggml']:.1f}x)"
+        return (
+            f"{rate:.1f}" if encoder == "ggml" else f"{rate:.0f} ({rate / row[kind, 'ggml']:.1f}x)"
+        )
 
     columns = list(next(iter(rates.values())))
     print_table(

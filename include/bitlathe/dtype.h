@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <iosfwd>
 #include <string_view>
@@ -23,11 +24,30 @@ enum class DType : std::uint8_t {
   U8,
   Bool,
 
-  // Codes that mean a number only with the tensor's quantization parameters.
+  // Codes that mean a number only with the tensor's quantization parameters. Those of fewer than
+  // 8 bits are packed, lowest bits first.
+  QInt2,
+  QInt3,
+  QInt4,
+  QInt5,
+  QInt6,
+  QInt7,
   QInt8,
+  QUInt2,
+  QUInt3,
+  QUInt4,
+  QUInt5,
+  QUInt6,
+  QUInt7,
   QUInt8,
+  MXFP4,
+  NVFP4,
+  NF4,
+
+  // Small floats, which are codes if the tensor has parameters, and otherwise plain numbers.
   Fp8E4M3,
   Fp8E5M2,
+  Fp4E2M1,
 
   // GGUF blocks, which hold their own scales.
   Q4_0,
@@ -63,6 +83,10 @@ std::string_view dtype_name(DType dtype);
 
 /// The inverse of dtype_name, ignoring case.
 DType dtype_from_name(std::string_view name);
+
+/// The smallest unit of storage: how many values, in how many bytes. Each row starts a new one.
+std::size_t block_values(DType dtype);
+std::size_t block_bytes(DType dtype);
 
 std::ostream& operator<<(std::ostream& out, DType dtype);
 

@@ -3,11 +3,15 @@
 #include <algorithm>
 #include <array>
 #include <cfloat>
+#include <numeric>
 #include <ostream>
 #include <string>
 
 #include "codecs/blocks/block_format.h"
 #include "codecs/floats.h"
+#include "codecs/integer_codes.h"
+#include "codecs/normal_float.h"
+#include "codecs/small_floats.h"
 #include "core/fail.h"
 #include "core/text.h"
 
@@ -29,6 +33,14 @@ constexpr Codec block_codec(DType dtype, std::string_view name, std::size_t valu
   return codec;
 }
 
+constexpr Codec scaled_codec(DType dtype, std::string_view name, const ScaledFormat& format,
+                             std::string_view safetensors_type = {}) {
+  const std::size_t values = 8 / std::gcd(format.bits, 8);
+  Codec codec{dtype, name, Scaled, values, values * format.bits / 8, {}, safetensors_type, FLT_MAX};
+  codec.scaled = &format;
+  return codec;
+}
+
 // clang-format off
 constexpr auto kCodecs = std::to_array<Codec>({
     // dtype    name        kind  values bytes gguf safetensors largest
@@ -46,10 +58,26 @@ constexpr auto kCodecs = std::to_array<Codec>({
     {U8,        "u8",       Integer,   1,   1, {}, "U8"},
     {Bool,      "bool",     Integer,   1,   1, {}, "BOOL"},
 
-    {QInt8,     "int8",     Scaled,    1,   1},
-    {QUInt8,    "uint8",    Scaled,    1,   1},
-    {Fp8E4M3,   "fp8_e4m3", Scaled,    1,   1, {}, "F8_E4M3"},
-    {Fp8E5M2,   "fp8_e5m2", Scaled,    1,   1, {}, "F8_E5M2"},
+    scaled_codec(QInt2,   "int2",     kSignedCodes<2>),
+    scaled_codec(QInt3,   "int3",     kSignedCodes<3>),
+    scaled_codec(QInt4,   "int4",     kSignedCodes<4>),
+    scaled_codec(QInt5,   "int5",     kSignedCodes<5>),
+    scaled_codec(QInt6,   "int6",     kSignedCodes<6>),
+    scaled_codec(QInt7,   "int7",     kSignedCodes<7>),
+    scaled_codec(QInt8,   "int8",     kSignedCodes<8>),
+    scaled_codec(QUInt2,  "uint2",    kUnsignedCodes<2>),
+    scaled_codec(QUInt3,  "uint3",    kUnsignedCodes<3>),
+    scaled_codec(QUInt4,  "uint4",    kUnsignedCodes<4>),
+    scaled_codec(QUInt5,  "uint5",    kUnsignedCodes<5>),
+    scaled_codec(QUInt6,  "uint6",    kUnsignedCodes<6>),
+    scaled_codec(QUInt7,  "uint7",    kUnsignedCodes<7>),
+    scaled_codec(QUInt8,  "uint8",    kUnsignedCodes<8>),
+    scaled_codec(MXFP4,   "mxfp4",    kMxfp4),
+    scaled_codec(NVFP4,   "nvfp4",    kNvfp4),
+    scaled_codec(NF4,     "nf4",      kNf4),
+    scaled_codec(Fp8E4M3, "fp8_e4m3", kE4M3, "F8_E4M3"),
+    scaled_codec(Fp8E5M2, "fp8_e5m2", kE5M2, "F8_E5M2"),
+    scaled_codec(Fp4E2M1, "fp4_e2m1", kE2M1),
 
     // The last number is the largest magnitude, for a scale of 1.
     block_codec<kQ4_0>(Q4_0,   "q4_0",     32,  18,  2,    8),
@@ -121,6 +149,10 @@ DType dtype_from_name(std::string_view name) {
   }
   return codec->dtype;
 }
+
+std::size_t block_values(DType dtype) { return codec_of(dtype).block_values; }
+
+std::size_t block_bytes(DType dtype) { return codec_of(dtype).block_bytes; }
 
 std::ostream& operator<<(std::ostream& out, DType dtype) { return out << dtype_name(dtype); }
 

@@ -11,6 +11,7 @@
 namespace bitlathe {
 
 struct BlockFormat;
+struct ScaledFormat;
 
 enum class CodecKind {
   Float,    ///< Plain floating point.
@@ -46,6 +47,8 @@ struct Codec {
   DecodeFunction decode = nullptr;
   /// The separate steps of `encode`, for block types.
   const BlockFormat* block_format = nullptr;
+  /// The kernels and limits of scaled types.
+  const ScaledFormat* scaled = nullptr;
 
   [[nodiscard]] constexpr std::size_t row_bytes(std::size_t values) const {
     return (values + block_values - 1) / block_values * block_bytes;

@@ -11,14 +11,11 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
-#include "core/lanes-inl.h"
+#include "codecs/halves-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace bitlathe::HWY_NAMESPACE {
 namespace {
-
-using DHalf = hn::Rebind<std::uint16_t, DF>;
-using VHalf = hn::Vec<DHalf>;
 
 constexpr std::int32_t kMagnitudeBits = 0x7FFFFFFF;
 
@@ -51,16 +48,8 @@ void narrow_to_f16(const float* in, std::size_t count, std::byte* out) {
 }
 
 void widen_f16(const std::byte* in, std::size_t count, float* out) {
-  convert_all(DHalf(), DF(), in, count, out, [](VHalf bits) HWY_ATTR {
-    const VF wide = hn::PromoteTo(DF(), hn::BitCast(hn::Rebind<hwy::float16_t, DF>(), bits));
-#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
-    return wide;
-#else
-    // Where Highway emulates the conversion, it reads infinity and NaN as large numbers.
-    const auto special = hn::Gt(hn::Abs(wide), hn::Set(DF(), kLargestF16));
-    return hn::IfThenElse(special, hn::Or(wide, hn::Inf(DF())), wide);
-#endif
-  });
+  convert_all(DHalf(), DF(), in, count, out,
+              [](VHalf bits) HWY_ATTR { return widen_f16_lanes(bits); });
 }
 
 // With integers, because DemoteTo does not promise how it rounds to bf16.

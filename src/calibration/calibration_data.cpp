@@ -1,0 +1,307 @@
+// Values are counted on a grid of cells 2^exponent wide that has an edge at zero. When the range
+// outgrows it, the width doubles, which joins whole cells: no count is ever split or estimated.
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <bit>
+#include <cfloat>
+#include <cmath>
+#include <optional>
+#include <ostream>
+
+#include "bitlathe/calibration.h"
+#include "bitlathe/quantize.h"
+#include "calibration/counting.h"
+#include "calibration/range_search.h"
+#include "codecs/ranges.h"
+#include "codecs/scales.h"
+#include "core/fail.h"
+#include "tensor/tiles.h"
+
+namespace bitlathe {
+namespace {
+
+constexpr std::size_t kMostBins = std::size_t{1} << 20;
+/// The data fills over half of the grid, so a cell is at most half a bin of the range.
+constexpr std::size_t kCellsPerBin = 4;
+constexpr std::size_t kFewestCells = 64;
+/// The reciprocal of a cell's width must be a float.
+constexpr int kLowestExponent = -126;
+
+std::int64_t cell_of(float value, int exponent) {
+  return static_cast<std::int64_t>(std::floor(std::ldexp(double{value}, -exponent)));
+}
+
+/// The finest grid that holds the range. It never gets finer as the range grows.
+int exponent_for(Range range, std::size_t cells) {
+  const float largest = largest_magnitude(range);
+  int exponent = std::max(largest == 0 ? INT32_MIN : std::ilogb(largest) - 29, kLowestExponent);
+  while (
+      std::cmp_greater_equal(cell_of(range.max, exponent) - cell_of(range.min, exponent), cells)) {
+    ++exponent;
+  }
+  return exponent;
+}
+
+/// Adds the cells that hold `range` to a grid that is as fine or coarser.
+void pour(std::span<const std::uint64_t> from, int from_exponent, Range range,
+          std::span<std::uint64_t> to, int to_exponent) {
+  const int shift = std::min(to_exponent - from_exponent, 63);
+  const std::size_t wrap = to.size() - 1;
+  const std::int64_t last = cell_of(range.max, from_exponent);
+  for (std::int64_t cell = cell_of(range.min, from_exponent); cell <= last; ++cell) {
+    to[cell >> shift & wrap] += from[cell & wrap];
+  }
+}
+
+/// Joins cells into `bins` bins that are as narrow as can cover them.
+Histogram coarsened(const Histogram& grid, std::size_t bins) {
+  const std::size_t joined = divide_up(grid.counts.size(), bins);
+  Histogram result = {grid.start, grid.bin_width * static_cast<double>(joined),
+                      std::vector<std::uint64_t>(bins)};
+  for (std::size_t i = 0; i < grid.counts.size(); ++i) result.counts[i / joined] += grid.counts[i];
+  return result;
+}
+
+/// The number of steps between the extreme codes, which is 1 for floats.
+double steps_of(DType dtype, Mapping mapping) {
+  const Codec& codec = codec_of(dtype);
+  const double sides = mapping == Mapping::Symmetric ? 1 : 2;
+  if (codec.kind == CodecKind::Float) return 1;
+  if (codec.scaled != nullptr && !codec.scaled->is_integer()) return sides * codec.scaled->largest;
+  return std::ldexp(sides, code_bits(codec) - 1) - 1;
+}
+
+float usable_scale(double scale) {
+  const auto narrow = static_cast<float>(std::min<double>(scale, FLT_MAX));
+  return narrow == 0 ? 1 : narrow;
+}
+
+}  // namespace
+
+void CalibrationData::Moments::merge(const Moments& other) {
+  if (other.count == 0) return;
+  const double gap = other.mean - mean;
+  const double share = static_cast<double>(other.count) / static_cast<double>(count + other.count);
+  squared_deviations += other.squared_deviations + gap * gap * static_cast<double>(count) * share;
+  mean += gap * share;
+  count += other.count;
+}
+
+CalibrationData::CalibrationData(CalibrationOptions options)
+    : options_(options), exponent_(kLowestExponent) {
+  if (options.num_bins == 0 || options.num_bins > kMostBins) {
+    fail(ErrorCode::InvalidArgument, "a histogram cannot have {} bins; use 1 to {}",
+         options.num_bins, kMostBins);
+  }
+  cells_.resize(std::max(std::bit_ceil(kCellsPerBin * options.num_bins), kFewestCells));
+}
+
+CalibrationData::CalibrationData(const TensorData& tensor, std::size_t num_bins,
+                                 const Context& context)
+    : CalibrationData(tensor, CalibrationOptions{num_bins}, context) {}
+
+CalibrationData::CalibrationData(const TensorData& tensor, CalibrationOptions options,
+                                 const Context& context)
+    : CalibrationData(options) {
+  update(tensor, context);
+  static_cast<void>(extremes());
+}
+
+void CalibrationData::widen(Range range) {
+  if (num_samples() != 0) {
+    range = {std::min(range.min, extremes_.min), std::max(range.max, extremes_.max)};
+    if (range == extremes_) return;
+  }
+  const int exponent = exponent_for(range, cells_.size());
+  if (num_samples() != 0 && exponent != exponent_) {
+    std::vector<std::uint64_t> coarser(cells_.size());
+    pour(cells_, exponent_, extremes_, coarser, exponent);
+    cells_ = std::move(coarser);
+  }
+  exponent_ = exponent;
+  extremes_ = range;
+}
+
+void CalibrationData::add_finite(std::span<const float> values, Range range) {
+  if (values.empty()) return;
+  widen(range);
+  zeros_ += count_in_cells(values, std::ldexp(1.0F, -exponent_), cells_);
+  // Around one of the values, the squares lose no more digits than the count has.
+  const auto [sum, squares] = sum_deviations(values, values[0]);
+  const double shift = sum / static_cast<double>(values.size());
+  moments_.merge({values.size(), values[0] + shift, std::max(squares - sum * shift, 0.0)});
+}
+
+void CalibrationData::update(std::span<const float> values, const Context& context) {
+  update(TensorData::borrow(values, {values.size()}), context);
+}
+
+void CalibrationData::update(const TensorData& tensor, const Context& context) {
+  const Tiles tiles(tensor.meta());
+  // A piece has a grid of its own, so it must be long enough to pay for that.
+  const std::size_t per_piece = 2 * std::max(tiles.per_piece(), cells_.size() / 256);
+  const auto count_piece = [&](std::size_t piece) {
+    CalibrationData data(options_);
+    TileReader reader(tensor);
+    std::vector<float> finite;
+    const std::size_t end = std::min(tiles.size(), (piece + 1) * per_piece);
+    for (std::size_t i = piece * per_piece; i < end; ++i) {
+      const std::span<const float> values = reader.values(tiles[i]);
+      if (const Range range = range_of(values); is_finite(range)) {
+        data.add_finite(values, range);
+        continue;
+      }
+      if (options_.non_finite == NonFinite::Refuse) check_values(tensor, FLT_MAX, "calibrate");
+      finite.clear();
+      std::ranges::copy_if(values, std::back_inserter(finite),
+                           [](float value) { return std::isfinite(value); });
+      data.skipped_ += values.size() - finite.size();
+      data.add_finite(finite, range_of(finite));
+    }
+    return data;
+  };
+  const std::size_t pieces = divide_up(tiles.size(), per_piece);
+  if (pieces <= 1) {
+    throw_if_cancelled(context);
+    merge(count_piece(0));
+    return;
+  }
+  CalibrationData batch(options_);
+  std::vector<std::optional<CalibrationData>> slots(pipeline_slots(context));
+  ordered_pipeline(
+      context, pieces,
+      [&](std::size_t piece, std::size_t slot) { slots[slot] = count_piece(piece); },
+      [&](std::size_t, std::size_t slot) { batch.merge(*slots[slot]); });
+  merge(batch);
+}
+
+void CalibrationData::merge(const CalibrationData& other) {
+  if (other.options_.num_bins != options_.num_bins) {
+    fail(ErrorCode::InvalidArgument,
+         "cannot merge statistics of {} bins with those of {}; gather both with one number of bins",
+         other.options_.num_bins, options_.num_bins);
+  }
+  skipped_ += other.skipped_;
+  if (other.num_samples() == 0) return;
+  widen(other.extremes_);
+  pour(other.cells_, other.exponent_, other.extremes_, cells_, exponent_);
+  zeros_ += other.zeros_;
+  moments_.merge(other.moments_);
+}
+
+Range CalibrationData::extremes() const {
+  if (num_samples() == 0 && skipped_ != 0) {
+    fail(ErrorCode::NonFinite, "all {} values were NaN or infinite, so there are no statistics",
+         skipped_);
+  }
+  if (num_samples() == 0) fail(ErrorCode::InvalidArgument, "statistics need at least one value");
+  return extremes_;
+}
+
+double CalibrationData::mean() const { return std::clamp<double>(moments_.mean, min(), max()); }
+
+double CalibrationData::std_dev() const {
+  if (dynamic_range() == 0) return 0;
+  return std::sqrt(moments_.squared_deviations / static_cast<double>(num_samples()));
+}
+
+Histogram CalibrationData::grid() const {
+  const std::int64_t first = cell_of(min(), exponent_);
+  const std::int64_t last = cell_of(max(), exponent_);
+  const double width = std::ldexp(1.0, exponent_);
+  Histogram grid = {static_cast<double>(first) * width, width, {}};
+  for (std::int64_t cell = first; cell <= last; ++cell) {
+    grid.counts.push_back(cells_[cell & (cells_.size() - 1)]);
+  }
+  return grid;
+}
+
+Histogram CalibrationData::histogram() const {
+  Histogram cells = grid();
+  if (zeros_ != 0) cells.counts[-cell_of(min(), exponent_)] += zeros_;
+  return coarsened(cells, options_.num_bins);
+}
+
+float CalibrationData::percentile(double p) const {
+  if (std::isnan(p)) fail(ErrorCode::InvalidArgument, "a percentile needs a number from 0 to 100");
+  if (p <= 0) return min();
+  if (p >= 100) return max();
+  const Histogram cells = grid();
+  double wanted = p * static_cast<double>(num_samples()) / 100;
+  for (std::size_t i = 0; i < cells.counts.size(); ++i) {
+    const double edge = cells.start + static_cast<double>(i) * cells.bin_width;
+    if (edge == 0) {
+      wanted -= static_cast<double>(zeros_);
+      if (wanted <= 0) return 0;
+    }
+    const auto count = static_cast<double>(cells.counts[i]);
+    if (count != 0 && wanted <= count) {
+      return static_cast<float>(std::lerp(std::max<double>(edge, min()),
+                                          std::min<double>(edge + cells.bin_width, max()),
+                                          wanted / count));
+    }
+    wanted -= count;
+  }
+  return max();
+}
+
+float CalibrationData::symmetric_scale(DType dtype) const {
+  return usable_scale(largest_magnitude(extremes()) / steps_of(dtype, Mapping::Symmetric));
+}
+
+AsymmetricScale CalibrationData::asymmetric_scale(DType dtype) const {
+  const float scale = usable_scale(dynamic_range() / steps_of(dtype, Mapping::Affine));
+  return {scale, 0 - min() / scale};
+}
+
+Range CalibrationData::range(const RangeMethod& method, const Scheme& scheme) const {
+  using enum RangeMethod::Kind;
+  check_method(method);
+  const Range whole = extremes();
+  if (method.kind == MinMax || whole.min == whole.max) return whole;
+  if (method.kind == Percentile) {
+    return {percentile(100 - method.parameter), percentile(method.parameter)};
+  }
+  if (method.kind == StdDev) {
+    const double reach = method.parameter * std_dev();
+    return {static_cast<float>(std::max<double>(mean() - reach, whole.min)),
+            static_cast<float>(std::min<double>(mean() + reach, whole.max))};
+  }
+  const SearchInput input = {whole, mean(), zeros_, scheme};
+  if (method.kind == Mse) return least_squares_range(grid(), input);
+  return least_divergence_range(coarsened(grid(), options_.num_bins), input);
+}
+
+QuantizationParams CalibrationData::params(const RangeMethod& method, const Scheme& scheme) const {
+  if (scheme.granularity != Granularity::per_tensor()) {
+    fail(ErrorCode::InvalidArgument,
+         "statistics give one range, and {} has granularity {}; use a scheme per tensor, or pass "
+         "a range for each scale to choose_params",
+         dtype_name(scheme.dtype), scheme.granularity.name());
+  }
+  const Range kept = range(method, scheme);
+  return choose_params({&kept, 1}, scheme);
+}
+
+std::ostream& operator<<(std::ostream& out, const Histogram& histogram) {
+  return out << fmt::format("Histogram {{ start: {}, bin_width: {}, counts: {} }}", histogram.start,
+                            histogram.bin_width, histogram.counts);
+}
+
+std::ostream& operator<<(std::ostream& out, const AsymmetricScale& scale) {
+  return out << fmt::format("AsymmetricScale {{ scale: {}, zero_point: {} }}", scale.scale,
+                            scale.zero_point);
+}
+
+std::ostream& operator<<(std::ostream& out, const CalibrationData& data) {
+  out << fmt::format("CalibrationData {{ num_samples: {}, num_skipped: {}, num_bins: {}",
+                     data.num_samples(), data.num_skipped(), data.options().num_bins);
+  if (data.num_samples() != 0) {
+    out << fmt::format(", min: {}, max: {}, mean: {}, std_dev: {}", data.min(), data.max(),
+                       data.mean(), data.std_dev());
+  }
+  return out << " }";
+}
+
+}  // namespace bitlathe

@@ -1,0 +1,143 @@
+// Every operation walks its tensors in tiles that stay in the nearest cache, and hands tiles to
+// threads in pieces. Both depend on the shape alone, so results do not depend on the threads.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string_view>
+
+#include "bitlathe/tensor_data.h"
+#include "codecs/codec.h"
+#include "codecs/scaled.h"
+#include "core/parallel.h"
+#include "core/sizes.h"
+#include "tensor/scale_layout.h"
+
+namespace bitlathe {
+
+/// A multiple of every block.
+inline constexpr std::size_t kTileValues = 4096;
+inline constexpr std::size_t kPieceValues = std::size_t{1} << 17;
+
+/// Each tile is whole units, or if a unit is longer than `length`, a part of one.
+class Tiles {
+ public:
+  Tiles(std::size_t count, std::size_t unit, std::size_t length = kTileValues)
+      : count_(count),
+        stretch_(unit == 0 ? 1 : std::max(unit, length / unit * unit)),
+        length_(length),
+        parts_(divide_up(stretch_, length)) {}
+  explicit Tiles(const TensorMeta& meta) : Tiles(meta.numel(), meta.row_length()) {}
+
+  [[nodiscard]] std::size_t size() const { return divide_up(count_, stretch_) * parts_; }
+  [[nodiscard]] Tile operator[](std::size_t index) const {
+    const std::size_t skipped = index % parts_ * length_;
+    const std::size_t begin = index / parts_ * stretch_ + skipped;
+    return {begin, std::min({length_, stretch_ - skipped, count_ - begin})};
+  }
+  /// The elements of tiles [first, end).
+  [[nodiscard]] Tile joined(std::size_t first, std::size_t end) const {
+    const std::size_t begin = (*this)[first].begin;
+    const Tile last = (*this)[end - 1];
+    return {begin, last.begin + last.count - begin};
+  }
+  [[nodiscard]] std::size_t per_piece() const { return divide_up(kPieceValues, length_); }
+
+ private:
+  std::size_t count_;
+  std::size_t stretch_;
+  std::size_t length_;
+  std::size_t parts_;
+};
+
+/// Runs every tile through a worker; `make_worker()` gives one to each piece, for its buffers.
+template <class MakeWorker>
+void for_each_tile(const Context& context, const Tiles& tiles, const MakeWorker& make_worker) {
+  parallel_for(context, tiles.size(), tiles.per_piece(), [&](std::size_t first, std::size_t end) {
+    auto worker = make_worker();
+    for (std::size_t index = first; index < end; ++index) worker(tiles[index]);
+  });
+}
+
+/// A buffer that is reused and never cleared.
+template <class T>
+class Scratch {
+ public:
+  std::span<T> take(std::size_t count) {
+    if (count > capacity_) {
+      memory_ = std::make_unique_for_overwrite<T[]>(count);
+      capacity_ = count;
+    }
+    return {memory_.get(), count};
+  }
+
+ private:
+  std::unique_ptr<T[]> memory_;
+  std::size_t capacity_ = 0;
+};
+
+/// The parameters of a segment, with any divisor applied.
+Scaling scaling_of(const QuantizationParams& params, const Segment& segment,
+                   Scratch<float>& divided);
+
+/// Where a tile starts in a contiguous tensor with rows of `row_length`.
+std::size_t byte_offset(const Codec& codec, std::size_t row_length, Tile tile);
+
+/// Copies elements of whole bytes between a tensor's storage and their row-major order.
+void gather(const TensorMeta& meta, const std::byte* storage, Tile tile, std::byte* out);
+void scatter(const TensorMeta& meta, const std::byte* in, Tile tile, std::byte* storage);
+
+/// Reads the tiles of any tensor, in place where it can. A result lasts until the next call.
+class TileReader {
+ public:
+  explicit TileReader(const TensorData& tensor);
+
+  /// As a contiguous tensor would store them.
+  const std::byte* bytes(Tile tile);
+  /// Unpacked, for a scaled format.
+  const std::uint8_t* codes(Tile tile);
+  std::span<const float> values(Tile tile);
+  void values_into(Tile tile, float* out);
+
+ private:
+  const TensorMeta& meta_;
+  const Codec& codec_;
+  const std::byte* storage_;
+  bool contiguous_;
+  ScaleLayout layout_;
+  Scratch<std::byte> gathered_;
+  Scratch<std::uint8_t> codes_;
+  Scratch<float> values_;
+  Scratch<float> scales_;
+};
+
+/// Writes the codes of a scaled format into a contiguous tensor.
+class CodeWriter {
+ public:
+  CodeWriter(const Codec& codec, std::size_t row_length, std::byte* out)
+      : codec_(codec), row_length_(row_length), out_(out) {}
+
+  /// Room for the tile's unpacked codes, which finish() then stores.
+  std::uint8_t* start(Tile tile);
+  void finish(Tile tile);
+
+ private:
+  const Codec& codec_;
+  std::size_t row_length_;
+  std::byte* out_;
+  Scratch<std::uint8_t> codes_;
+};
+
+/// Throws for the tensor's first value that is NaN, infinite or above `largest`, if it has one.
+/// `action` is what could not be done, such as "quantize to f16".
+void check_values(const TensorData& tensor, float largest, std::string_view action);
+
+/// Throws TypeMismatch unless the tensor holds plain floats.
+void check_is_float(const TensorData& tensor, std::string_view operation);
+/// Throws unless a caller's buffer of `bytes` bytes suits a tensor of that shape and dtype.
+void check_output(const Shape& shape, DType dtype, std::size_t bytes);
+
+}  // namespace bitlathe
