@@ -4,7 +4,6 @@
 #include <array>
 #include <bit>
 #include <cstddef>
-#include <cstring>
 #include <string>
 #include <string_view>
 
@@ -20,9 +19,9 @@ void append_number(std::string& bytes, Number value) {
 /// `bytes` holds at least sizeof(Number).
 template <class Number>
 Number number_at(std::string_view bytes) {
-  Number value;
-  std::memcpy(&value, bytes.data(), sizeof value);
-  return value;
+  std::array<char, sizeof(Number)> first = {};
+  bytes.copy(first.data(), first.size());
+  return std::bit_cast<Number>(first);
 }
 
 /// Walks through a file from its start, reading ahead.

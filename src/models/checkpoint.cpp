@@ -128,7 +128,7 @@ class TensorConverter {
     }
 
     tensor.name = target + std::string(row.name);
-    if (row.storage == Storage::Transposed) tensor = transposed(std::move(tensor));
+    if (row.storage == Storage::Transposed) tensor = transposed(tensor);
     if (row.storage == Storage::SplitPairs) {
       tensor = with_paired_rows(std::move(tensor), config_.size_of(Dim::Head));
     }

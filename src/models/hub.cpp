@@ -163,7 +163,7 @@ std::filesystem::path hub_download(const HubAddress& address,
   const std::string output = command.read_output(context);
   const bool succeeded = command.succeeded();
   throw_if_cancelled(context);
-  const std::string folder = folder_in(output);
+  std::filesystem::path folder = folder_in(output);
   if (!succeeded || folder.empty()) {
     fail(ErrorCode::Io,
          "cannot download hf://{}; check its name and the network, and for a private or gated "

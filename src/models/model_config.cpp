@@ -255,7 +255,7 @@ StoredTensor ModelConfig::llama3_frequencies(const Json& rope, double base) cons
   }
   return {"rope_freqs.weight", TensorMeta::from_shape({divisors.size()}, DType::F32),
           [divisors](std::size_t offset, std::span<std::byte> out) {
-            std::memcpy(out.data(), divisors.data() + offset / sizeof(float), out.size());
+            std::memcpy(out.data(), std::as_bytes(std::span(divisors)).data() + offset, out.size());
           }};
 }
 

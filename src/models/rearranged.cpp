@@ -167,7 +167,7 @@ StoredTensor with_paired_rows(StoredTensor source, std::size_t head_size) {
   return source;
 }
 
-StoredTensor transposed(StoredTensor source) {
+StoredTensor transposed(const StoredTensor& source) {
   // Each range costs a read for every source row, so ranges are wide: about a million values.
   constexpr std::size_t kValuesPerRead = std::size_t{1} << 20;
   const Shape shape = {source.meta.shape()[1], source.meta.shape()[0]};

@@ -16,6 +16,6 @@ StoredTensor as_f32(StoredTensor source);
 StoredTensor with_paired_rows(StoredTensor source, std::size_t head_size);
 
 /// A matrix of 2-, 4- or 8-byte values, none of whose sizes is 0.
-StoredTensor transposed(StoredTensor source);
+StoredTensor transposed(const StoredTensor& source);
 
 }  // namespace bitlathe

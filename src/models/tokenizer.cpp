@@ -99,9 +99,8 @@ class TokenizerConverter {
     for (const auto& [text, id] : old_list.members()) vocabulary_.add(id.count(), text, {});
     for (const auto& [number, token] : settings_["added_tokens_decoder"].members()) {
       std::size_t id = 0;
-      const char* end = number.data() + number.size();
-      const auto parsed = std::from_chars(number.data(), end, id);
-      if (parsed.ec != std::errc() || parsed.ptr != end) {
+      std::from_chars(number.data(), number.data() + number.size(), id);
+      if (std::to_string(id) != number) {
         token.refuse(ErrorCode::BadFile, "its key must be a token's id");
       }
       vocabulary_.add(id, token["content"].text(), token);
