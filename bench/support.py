@@ -1,5 +1,6 @@
 """What the benchmarks share: paths, running and timing programs, and printing tables."""
 
+import fcntl
 import os
 import re
 import subprocess
@@ -44,11 +45,13 @@ def call(*command: object) -> subprocess.CompletedProcess[str]:
 def cached(name: str, make: Callable[[Path], object]) -> Path:
     """The file `name` in the cache, which `make` writes if it is not there."""
     path = CACHE / name
-    if not path.exists():
-        CACHE.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f"partial-{name}")
-        make(partial)
-        partial.rename(path)
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with path.with_name(f"lock-{name}").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not path.exists():
+            partial = path.with_name(f"partial-{name}")
+            make(partial)
+            partial.rename(path)
     return path
 
 

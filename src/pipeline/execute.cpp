@@ -33,7 +33,8 @@ PieceImportance importance_at(const PlannedTensor& tensor, std::size_t first) {
   if (tensor.importance.empty()) return {{}, kPieceValues};
   const std::size_t row = tensor.source->meta.row_length();
   const std::size_t matrix = tensor.source->meta.numel() / (tensor.importance.size() / row);
-  const auto columns = tensor.importance.subspan(first / matrix * row, row).subspan(first % row);
+  const auto columns =
+      std::span(tensor.importance).subspan(first / matrix * row, row).subspan(first % row);
   if (row > kPieceValues) return {columns, std::min(columns.size(), kPieceValues)};
   return {columns, std::min(kPieceValues / row * row, matrix - first % matrix)};
 }

@@ -7,6 +7,7 @@
 
 #include "codecs/codec.h"
 #include "core/fail.h"
+#include "models/norm_importance.h"
 
 namespace bitlathe {
 namespace {
@@ -54,10 +55,11 @@ void attach_importance(const Imatrix& imatrix, Plan& plan) {
   std::vector<std::string_view> missing;
   for (PlannedTensor& tensor : plan.tensors) {
     if (tensor.copied() || codec_of(tensor.dtype).kind != CodecKind::Block) continue;
-    tensor.importance = imatrix.for_tensor(*tensor.source);
-    found += !tensor.importance.empty();
+    const std::span<const float> importance = imatrix.for_tensor(*tensor.source);
+    if (!importance.empty()) tensor.importance.assign(importance.begin(), importance.end());
+    found += !importance.empty();
     // llama-imatrix covers the layers alone.
-    if (tensor.importance.empty() && tensor.source->name.starts_with("blk."))
+    if (importance.empty() && tensor.source->name.starts_with("blk."))
       missing.push_back(tensor.source->name);
   }
   if (missing.empty()) return;
@@ -129,10 +131,13 @@ Plan plan_gguf(const GgufModel& model, const GgufRecipe& recipe, const Imatrix* 
   }
   const std::vector<PresetChoice> choices = apply_preset(preset, model, imatrix != nullptr);
   Plan plan{.scheme = std::string(preset.name), .warnings = model.warnings};
+  const NormImportance norms(model);
   std::vector<std::string> quantizable;
   for (std::size_t i = 0; i < choices.size(); ++i) {
     plan.tensors.push_back(plan_tensor(model.tensors[i], choices[i], recipe.overrides));
-    if (choices[i].dtype) quantizable.push_back(model.tensors[i].name);
+    if (!choices[i].dtype) continue;
+    quantizable.push_back(model.tensors[i].name);
+    plan.tensors.back().importance = norms.for_tensor(model.tensors[i]);
   }
   std::ranges::move(recipe.overrides.warn_of_unused(quantizable),
                     std::back_inserter(plan.warnings));

@@ -22,7 +22,7 @@ struct GgufRecipe {
   Overrides overrides;
 };
 
-/// The plan points into `model` and `imatrix`, which may be null.
+/// The plan points into `model`. `imatrix` may be null.
 Plan plan_gguf(const GgufModel& model, const GgufRecipe& recipe, const Imatrix* imatrix);
 
 }  // namespace bitlathe

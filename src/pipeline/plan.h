@@ -17,8 +17,8 @@ struct PlannedTensor {
   /// What is written: `wanted`, or a fallback. If it is the source's type, the bytes are copied.
   DType dtype;
   std::string reason;
-  /// Empty, or a weight for each column of each of the tensor's stacked matrices.
-  std::span<const float> importance = {};
+  /// Empty, or a weight for each column: once, or for each of the tensor's stacked matrices.
+  std::vector<float> importance = {};
   /// Where it lies in the output, and its length there.
   std::size_t offset = 0;
   std::size_t bytes = 0;

@@ -45,6 +45,10 @@ enum class Levels {
 inline constexpr std::array<std::int8_t, 16> kTableLevels = {
     -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
 
+/// A value's error counts in proportion to its magnitude plus this many times its group's mean
+/// magnitude. Least plain squared error would clip the large values, which matter most to a model.
+inline constexpr float kMagnitudeFloor = 2;
+
 /// One move of the search for a group's step and base. Each rounds the group from a starting point,
 /// refits step and base to those levels by least squares, and is kept if its error is the lowest.
 struct Trial {

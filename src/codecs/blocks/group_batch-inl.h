@@ -116,14 +116,13 @@ class GroupBatch {
     inverse_unit = hn::Div(splat(1), unit);
   }
 
-  /// Weights each value by its column's importance, if any, and by its own magnitude: large weights
-  /// matter more to a model than their share of the squared error.
+  /// Weights each value by its column's importance, if any, and by its own magnitude.
   template <bool kWeighted>
   HWY_INLINE void weigh(const VF (&x)[kGroupValues], const VF (&importance)[kGroupValues]) {
     const auto add = [](VF a, VF b) HWY_ATTR { return hn::Add(a, b); };
     const VF total =
         fold_group<kGroupValues>([&](std::size_t i) HWY_ATTR { return hn::Abs(x[i]); }, add);
-    const VF floor = hn::Mul(total, splat(tuning(kWeighted ? 1 : 0) / kGroupValues));
+    const VF floor = hn::Mul(total, splat(kMagnitudeFloor / kGroupValues));
     const VF to_weight = hn::Div(splat(kLargestWeight - kSmallestWeight), hn::Add(floor, peak_));
     VF to_share = splat(1);
     VF least_share = hn::Zero(DF());

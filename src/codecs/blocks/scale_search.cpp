@@ -6,13 +6,6 @@
 #include "codecs/blocks/block_format.h"
 #include "codecs/floats.h"
 #include "core/sizes.h"
-#ifndef TUNING
-#define TUNING
-namespace bitlathe {
-extern float g_tuning[8];
-inline float tuning(int i) { return g_tuning[i]; }
-}  // namespace bitlathe
-#endif
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "codecs/blocks/scale_search.cpp"
@@ -318,7 +311,6 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace bitlathe {
-float g_tuning[8] = {2, 2};
 
 HWY_EXPORT(search_tile);
 
