@@ -6,7 +6,7 @@ import pytest
 from generated import importance_for, write_imatrix, write_llama_gguf
 
 PRESETS = """f32 f16 bf16 q8_0 q4_0 q4_1 q5_0 q5_1 q2_k q2_k_s q3_k_s q3_k_m q3_k_l q4_k_s q4_k_m
-q5_k_s q5_k_m q6_k iq4_nl iq4_xs""".split()  # noqa: SIM905
+q5_k_s q5_k_m q6_k iq3_xxs iq3_xs iq3_s iq3_m iq4_nl iq4_xs""".split()  # noqa: SIM905
 
 
 def shuffle(arrays):
@@ -60,8 +60,9 @@ def test_types_are_those_of_llama_quantize(bitlathe, tmp_path, kind):
 
     model = write_llama_gguf(tmp_path / "m.gguf", **{"hidden": 256} | KINDS[kind] | {"edit": edit})
     imatrix = ("--imatrix", write_imatrix(tmp_path / "i.gguf", importance_for(model)))
-    runs = [(preset,) for preset in PRESETS if preset != "q2_k_s"]
-    runs += [(preset, *imatrix) for preset in ("q2_k_s", "q4_0", "q5_0", "iq4_nl", "iq4_xs")]
+    needy = ("q2_k_s", "iq3_xxs", "iq3_xs")
+    runs = [(preset,) for preset in PRESETS if preset not in needy]
+    runs += [(preset, *imatrix) for preset in (*needy, "q4_0", "q5_0", "iq4_nl", "iq4_xs")]
     for run in runs:
         assert planned_types(bitlathe, model, *run) == llama_cpp.planned_types(model, *run), run
 

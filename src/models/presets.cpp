@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <map>
 #include <numeric>
 #include <string>
 #include <utility>
@@ -19,6 +20,10 @@ using enum DType;
 constexpr auto kPresets = std::to_array<Preset>({
     {"q2_k_s", 21, Q2_K,   "2 bits, the smallest; needs an imatrix", true},
     {"q2_k",   10, Q2_K,   "2 bits, with 3 or 4 where it matters most"},
+    {"iq3_xxs", 23, IQ3_XXS, "3 bits on a lattice, the smallest; needs an imatrix", true},
+    {"iq3_xs", 22, IQ3_S,  "3 bits on a lattice, fewer in the middle; needs an imatrix", true},
+    {"iq3_s",  26, IQ3_S,  "3 bits on a lattice; better than q3_k_s at its size"},
+    {"iq3_m",  27, IQ3_S,  "3 bits on a lattice, with 4 where it matters most"},
     {"q3_k_s", 11, Q3_K,   "3 bits throughout"},
     {"q3_k_m", 12, Q3_K,   "3 bits, with 4 or 5 where it matters most"},
     {"q3_k_l", 13, Q3_K,   "3 bits, with 5 where it matters most"},
@@ -41,7 +46,7 @@ constexpr auto kPresets = std::to_array<Preset>({
 // clang-format on
 
 /// What a tensor does in the model.
-enum class Role { Output, Embedding, Value, Key, Query, AttentionOutput, Down, Other };
+enum class Role { Output, Embedding, Value, Key, Query, AttentionOutput, Gate, Up, Down, Other };
 
 /// What rules may ask about a tensor. A rule needs all of its bits.
 enum Trait : std::uint32_t {
@@ -60,6 +65,7 @@ enum Trait : std::uint32_t {
   FirstSixteenth = 1U << 9,
   FirstEighth = 1U << 10,
   Favoured = 1U << 11,  ///< The first and last eighths, and every third layer between.
+  Middle = 1U << 12,    ///< Neither the first nor the last eighth.
 };
 
 struct Rule {
@@ -81,29 +87,40 @@ constexpr auto kRules = std::to_array<Rule>({
     {Output, "",     Falcon, Q8_0,  "output layer of a Falcon model"},
     {Output, "",     Misfit, Q8_0,  "output layer"},
     {Output, "q8_0", Always, kBase, "output layer"},
+    {Output, "iq3_xxs", Always, Q5_K, "output layer"},
     {Output, "",     Always, Q6_K,  "output layer"},
+
+    {Embedding, "iq3_xxs", Always, IQ3_S, "token embeddings"},
 
     {Value, "",                          EightExperts,          Q8_0, "attention of an 8-expert model"},
     {Value, "q4_k_m q5_k_m",             Favoured,              Q6_K, "attention values of a favoured layer"},
-    {Value, "q2_k q3_k_s q3_k_m q4_k_s q4_k_m", Size70B,        Q5_K, "attention values of a 70B model"},
-    {Value, "q2_k_s",                    Size70B | SharedHeads, Q5_K, "attention values of a 70B model"},
-    {Value, "q2_k q2_k_s",               SharedHeads,           Q4_K, "attention values that heads share"},
+    {Value, "q2_k q3_k_s q3_k_m q4_k_s q4_k_m iq3_m", Size70B,        Q5_K, "attention values of a 70B model"},
+    {Value, "q2_k_s iq3_xxs iq3_xs iq3_s", Size70B | SharedHeads, Q5_K, "attention values of a 70B model"},
+    {Value, "q2_k q2_k_s iq3_xxs iq3_xs iq3_s", SharedHeads, Q4_K, "attention values that heads share"},
     {Value, "iq4_nl iq4_xs",             SharedHeads,           Q5_K, "attention values that heads share"},
     {Value, "q3_k_m",                    FirstTwo,              Q5_K, "attention values of an early layer"},
     {Value, "q4_k_s",                    FirstFour,             Q5_K, "attention values of an early layer"},
     {Value, "q2_k",                      Always,                Q3_K, "attention values"},
-    {Value, "q3_k_m",                    Always,                Q4_K, "attention values"},
+    {Value, "q3_k_m iq3_m",              Always,                Q4_K, "attention values"},
     {Value, "q3_k_l",                    Always,                Q5_K, "attention values"},
 
     {Key, "", EightExperts, Q8_0, "attention of an 8-expert model"},
+    {Key,   "iq3_xxs", Always, IQ2_S,   "attention keys"},
+    {Key,   "iq3_xs",  Always, IQ3_XXS, "attention keys"},
+    {Query, "iq3_xxs", Always, IQ2_S,   "attention queries"},
+    {Query, "iq3_xs",  Always, IQ3_XXS, "attention queries"},
+
+    {Gate, "iq3_xs", Middle, IQ3_XXS, "gate projection of a middle layer"},
+    {Up,   "iq3_xs", Middle, IQ3_XXS, "up projection of a middle layer"},
 
     {AttentionOutput, "q3_k_l", Falcon,       Q4_K,  "attention output of a Falcon model"},
     {AttentionOutput, "",       Falcon,       kBase, "attention output of a Falcon model"},
-    {AttentionOutput, "q2_k q3_k_s q3_k_m q4_k_s q4_k_m iq4_nl iq4_xs",
+    {AttentionOutput, "q2_k q3_k_s q3_k_m q4_k_s q4_k_m iq3_xxs iq3_xs iq3_s iq3_m iq4_nl iq4_xs",
                                 EightExperts, Q5_K,  "attention of an 8-expert model"},
     {AttentionOutput, "",       EightExperts, kBase, "attention of an 8-expert model"},
     {AttentionOutput, "q2_k",   Always,       Q3_K,  "attention output"},
-    {AttentionOutput, "q3_k_m", Always,       Q4_K,  "attention output"},
+    {AttentionOutput, "iq3_xxs", Always,      IQ3_S, "attention output"},
+    {AttentionOutput, "q3_k_m iq3_m", Always, Q4_K,  "attention output"},
     {AttentionOutput, "q3_k_l", Always,       Q5_K,  "attention output"},
 
     {Down, "q3_k_m",               FirstSixteenth,          Q5_K,  "down projection of an early layer"},
@@ -113,7 +130,8 @@ constexpr auto kRules = std::to_array<Rule>({
     {Down, "q3_k_l",               Falcon,                  Q4_K,  "down projection of a Falcon model"},
     {Down, "q3_k_m q4_k_s q4_k_m", Falcon,                  kBase, "down projection of a Falcon model"},
     {Down, "q4_k_m q5_k_m",        Favoured,                Q6_K,  "down projection of a favoured layer"},
-    {Down, "q2_k_s",               FirstEighth,             Q4_K,  "down projection of an early layer"},
+    {Down, "iq3_m",                EightExperts | Favoured, Q4_K,  "down projection of a favoured layer"},
+    {Down, "q2_k_s iq3_m",         FirstEighth,             Q4_K,  "down projection of an early layer"},
     {Down, "q4_k_s",               FirstEighth,             Q5_K,  "down projection of an early layer"},
     {Down, "iq4_nl iq4_xs",        FirstEighth | NoImatrix, Q5_K,  "down projection of an early layer"},
     {Down, "q4_0",                 FirstEighth | Imatrix,   Q4_1,  "down projection of an early layer"},
@@ -127,7 +145,7 @@ constexpr auto kRules = std::to_array<Rule>({
 constexpr auto kRoleNames = std::to_array<std::pair<std::string_view, Role>>({
     {"attn_qkv.weight", Value}, {"attn_kv_b.weight", Value}, {"attn_v.weight", Value},
     {"attn_k.weight", Key}, {"attn_q.weight", Query}, {"attn_output.weight", AttentionOutput},
-    {"ffn_down", Down},
+    {"ffn_up", Up}, {"ffn_gate", Gate}, {"ffn_down", Down},
 });
 
 /// Parts of the names of matrices that are small, or that llama.cpp can only use as floats.
@@ -145,7 +163,7 @@ constexpr auto kKeptNames = std::to_array<std::string_view>({
 /// For rows that are not whole blocks of 256.
 constexpr auto kSubstitutes = std::to_array<std::pair<DType, DType>>({
     {Q2_K, Q4_0}, {Q3_K, Q4_0}, {Q4_K, Q5_0}, {Q5_K, Q5_1}, {Q6_K, Q8_0},
-    {IQ3_XXS, IQ4_NL}, {IQ3_S, IQ4_NL}, {IQ4_XS, IQ4_NL},
+    {IQ2_S, IQ4_NL}, {IQ3_XXS, IQ4_NL}, {IQ3_S, IQ4_NL}, {IQ4_XS, IQ4_NL},
 });
 // clang-format on
 
@@ -188,7 +206,8 @@ constexpr std::uint32_t when(bool condition, Trait trait) { return condition ? t
 std::uint32_t traits_of_place(std::int64_t i, std::int64_t count) {
   const bool favoured = i < count / 8 || i >= 7 * count / 8 || (i - count / 8) % 3 == 2;
   return when(i < 2, FirstTwo) | when(i < 4, FirstFour) | when(i < count / 16, FirstSixteenth) |
-         when(i < count / 8, FirstEighth) | when(favoured, Favoured);
+         when(i < count / 8, FirstEighth) | when(favoured, Favoured) |
+         when(i >= count / 8 && i < 7 * count / 8, Middle);
 }
 
 struct ModelFacts {
@@ -259,8 +278,7 @@ std::vector<PresetChoice> apply_preset(const Preset& preset, const GgufModel& mo
   });
 
   std::vector<PresetChoice> choices(tensors.size());
-  std::int64_t values_seen = 0;
-  std::int64_t downs_seen = 0;
+  std::map<Role, std::int64_t> seen;
   for (const std::size_t i : order) {
     const StoredTensor& tensor = tensors[i];
     choices[i].reason = reason_to_keep(tensor);
@@ -270,10 +288,10 @@ std::vector<PresetChoice> apply_preset(const Preset& preset, const GgufModel& mo
     std::uint32_t traits =
         facts.traits | (has_importance ? Imatrix : NoImatrix) |
         when(tensor.meta.row_length() % codec_of(preset.base).block_values != 0, Misfit);
-    if (role == Value) traits |= traits_of_place(values_seen++, value_count);
-    if (role == Down) {
-      // A layer with experts may have several down projections.
-      const std::int64_t place = facts.experts > 1 ? layer_of(tensor.name) : downs_seen++;
+    if (role == Value) traits |= traits_of_place(seen[role]++, value_count);
+    if (role == Gate || role == Up || role == Down) {
+      // A layer with experts may have several of each.
+      const std::int64_t place = facts.experts > 1 ? layer_of(tensor.name) : seen[role]++;
       traits |= traits_of_place(place, facts.layers);
     }
     choices[i] = choose(preset, role, traits);

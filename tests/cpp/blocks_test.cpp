@@ -131,8 +131,9 @@ TEST_P(Blocks, ZerosStayExactZeros) {
   Floats values = weights;
   std::fill_n(values.begin(), 256, 0.0F);
   std::fill_n(values.begin() + 256, 256, -0.0F);
-  // One group of zeros among others, with both signs.
-  for (std::size_t i = 544; i < 576; ++i) values[i] = i % 3 == 0 ? 0.0F : -0.0F;
+  // One group of zeros among others, with both signs. A grid has zero only as a block's scale.
+  for (std::size_t i = 544; i < 576 && codec.block_format->levels != Levels::Grid; ++i)
+    values[i] = i % 3 == 0 ? 0.0F : -0.0F;
   for (const Floats& importance : importances) {
     const Floats restored = round_trip(values, importance);
     for (std::size_t i = 0; i < 576; ++i) ASSERT_TRUE(values[i] != 0 || restored[i] == 0) << i;
@@ -186,14 +187,6 @@ TEST_P(Blocks, OnlyTheProportionsOfImportanceMatter) {
     for (float& weight : scaled) weight = std::ldexp(weight, exponent);
     EXPECT_TRUE(encode(weights, scaled) == encode(weights, importances[1]));
   }
-}
-
-std::vector<DType> block_types() {
-  std::vector<DType> types;
-  for (const Codec& codec : all_codecs()) {
-    if (codec.block_format != nullptr) types.push_back(codec.dtype);
-  }
-  return types;
 }
 
 INSTANTIATE_TEST_SUITE_P(, Blocks, ::testing::ValuesIn(block_types()),

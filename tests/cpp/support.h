@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "bitlathe/error.h"
+#include "codecs/codec.h"
 #include "core/simd.h"
 
 namespace bitlathe::testing {
@@ -49,6 +50,15 @@ inline std::vector<std::uint32_t> bits_of(const std::vector<float>& values) {
   bits.reserve(values.size());
   for (const float value : values) bits.push_back(std::bit_cast<std::uint32_t>(value));
   return bits;
+}
+
+/// The GGUF block types that can be encoded.
+inline std::vector<DType> block_types() {
+  std::vector<DType> types;
+  for (const Codec& codec : all_codecs()) {
+    if (codec.block_format != nullptr) types.push_back(codec.dtype);
+  }
+  return types;
 }
 
 /// An empty folder that lasts as long as this object.

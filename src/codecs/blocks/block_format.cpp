@@ -1,7 +1,9 @@
 #include "codecs/blocks/block_format.h"
 
 #include <algorithm>
+#include <cmath>
 
+#include "codecs/blocks/panel_search.h"
 #include "codecs/floats.h"
 
 namespace bitlathe {
@@ -11,21 +13,31 @@ void widen(const std::array<std::uint16_t, BlockTile::kBlocks>& halves, std::spa
   decode_f16(reinterpret_cast<const std::byte*>(halves.data()), out);
 }
 
-/// out[group] = sign * halves[block] * multipliers[group]
+/// out[group] = factor * halves[block] * multipliers[group]
 template <std::size_t kGroupsPerBlock>
-void multiply_out(const std::array<std::uint16_t, BlockTile::kBlocks>& halves, float sign,
+void multiply_out(const std::array<std::uint16_t, BlockTile::kBlocks>& halves, float factor,
                   const std::int8_t* __restrict multipliers, std::size_t blocks,
                   float* __restrict out) {
   std::array<float, BlockTile::kBlocks> wide;
   widen(halves, std::span(wide).first(blocks));
   for (std::size_t block = 0; block < blocks; ++block) {
     for (std::size_t i = block * kGroupsPerBlock; i < (block + 1) * kGroupsPerBlock; ++i) {
-      out[i] = sign * wide[block] * static_cast<float>(multipliers[i]);
+      out[i] = factor * wide[block] * static_cast<float>(multipliers[i]);
     }
   }
 }
 
 }  // namespace
+
+// Among f16's subnormals, rounding down could clip much of a block, so nearly half their spacing is
+// added first.
+void store_scales(std::span<float> scales, std::array<std::uint16_t, BlockTile::kBlocks>& out) {
+  for (float& scale : scales) {
+    scale = std::copysign(std::min(std::abs(scale) + 0.49F * 0x1p-24F, kLargestF16), scale);
+  }
+  encode_f16({scales}, reinterpret_cast<std::byte*>(out.data()));
+  decode_f16(reinterpret_cast<const std::byte*>(out.data()), scales);
+}
 
 void resolve_scales(const BlockFormat& format, std::size_t blocks, BlockTile& tile) {
   const bool has_base = format.levels == Levels::Affine;
@@ -37,7 +49,8 @@ void resolve_scales(const BlockFormat& format, std::size_t blocks, BlockTile& ti
     return;
   }
   const auto multiply = format.groups_per_block() == 8 ? multiply_out<8> : multiply_out<16>;
-  multiply(tile.scale, 1, tile.scale_multiplier.data(), blocks, tile.step.data());
+  multiply(tile.scale, format.multiplier_unit, tile.scale_multiplier.data(), blocks,
+           tile.step.data());
   if (has_base) multiply(tile.offset, -1, tile.offset_multiplier.data(), blocks, tile.base.data());
 }
 
@@ -49,7 +62,11 @@ void encode_blocks(const BlockFormat& format, const EncodeInput& input, std::byt
     const std::size_t column = input.importance.empty() ? 0 : first % input.importance.size();
     const std::size_t blocks = values.size() / format.block_values;
     choose_scales(format, values, {input.importance, column}, tile);
-    choose_codes(format, values, tile);
+    if (format.levels == Levels::Grid) {
+      choose_grid_codes(format, values, {input.importance, column}, tile);
+    } else {
+      choose_codes(format, values, tile);
+    }
     format.pack(tile, blocks, out);
     out += blocks * format.block_bytes;
   }

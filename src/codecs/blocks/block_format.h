@@ -15,6 +15,8 @@
 
 namespace bitlathe {
 
+class Grid;
+
 /// A run of blocks taken apart, small enough to stay in the L1 cache.
 struct BlockTile {
   static constexpr std::size_t kValues = 2048;
@@ -40,6 +42,7 @@ enum class Levels {
   Symmetric,  ///< Whole numbers around zero; no base.
   Affine,     ///< Whole numbers from zero, and a base.
   Table,      ///< kTableLevels; no base.
+  Grid,       ///< Signed magnitudes, chosen several at a time; no base, and odd multipliers.
 };
 
 inline constexpr std::array<std::int8_t, 16> kTableLevels = {
@@ -77,6 +80,9 @@ struct BlockFormat {
   /// The range of a group's multipliers, in blocks of several groups.
   int lowest_multiplier = 0;
   int highest_multiplier = 0;
+  /// A further factor of the step.
+  float multiplier_unit = 1;
+  const Grid& (*grid)() = nullptr;
 
   /// With no trials, the range is spread over all the levels.
   std::span<const Trial> trials = {};
@@ -100,10 +106,12 @@ struct TileImportance {
 
 // In each of these, the values are whole blocks, and at most a tile of them.
 
-/// Fills everything in `tile` but the codes.
+/// Fills everything in `tile` but the codes. For a grid, see panel_search.h.
 void choose_scales(const BlockFormat& format, std::span<const float> values,
                    const TileImportance& importance, BlockTile& tile);
 void resolve_scales(const BlockFormat& format, std::size_t blocks, BlockTile& tile);
+/// Narrows scales to f16, leaving `scales` as they are stored.
+void store_scales(std::span<float> scales, std::array<std::uint16_t, BlockTile::kBlocks>& out);
 /// Gives each value its nearest level.
 void choose_codes(const BlockFormat& format, std::span<const float> values, BlockTile& tile);
 void expand_codes(const BlockFormat& format, const BlockTile& tile, std::span<float> values);
@@ -113,6 +121,6 @@ void decode_blocks(const BlockFormat& format, const std::byte* in, std::span<flo
 
 extern const BlockFormat kQ4_0, kQ4_1, kQ5_0, kQ5_1, kQ8_0;
 extern const BlockFormat kQ2_K, kQ3_K, kQ4_K, kQ5_K, kQ6_K;
-extern const BlockFormat kIq4Nl, kIq4Xs;
+extern const BlockFormat kIq2S, kIq3Xxs, kIq3S, kIq4Nl, kIq4Xs;
 
 }  // namespace bitlathe

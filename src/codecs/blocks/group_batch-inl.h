@@ -64,8 +64,6 @@ HWY_INLINE VF fold_group(Term term, Fold fold) {
   return fold(fold(chains[0], chains[1]), fold(chains[2], chains[3]));
 }
 
-HWY_INLINE VF splat(float value) { return hn::Set(DF(), value); }
-
 /// Rounds two floats, which must fit, into the halves of each lane.
 HWY_INLINE VS fixed_pair(VF low, VF high) {
   return hn::OddEven(hn::BitCast(DS(), hn::ShiftLeft<16>(round_into_low_bits(high))),

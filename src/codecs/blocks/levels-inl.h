@@ -12,6 +12,8 @@
 HWY_BEFORE_NAMESPACE();
 namespace bitlathe::HWY_NAMESPACE {
 
+HWY_INLINE VF splat(float value) { return hn::Set(DF(), value); }
+
 /// kTableLevels + 127, whose first entry is zero. Looking up the bytes of a wider index therefore
 /// gives an entry of that width.
 HWY_INLINE VB raised_table() {
@@ -79,9 +81,9 @@ class TableLevels {
   static VF level_of(VI code) { return hn::ConvertTo(DF(), table_level(code)); }
 };
 
-/// 1 / step, and 0 for a step of 0, whose levels all mean the same.
+/// 1 / step, and 0 for a step of next to 0, whose levels all mean the same.
 HWY_INLINE VF inverse_step(VF step) {
-  return hn::IfThenZeroElse(hn::Eq(step, hn::Zero(DF())), hn::Div(hn::Set(DF(), 1), step));
+  return hn::IfThenZeroElse(hn::Lt(hn::Abs(step), splat(1e-20F)), hn::Div(hn::Set(DF(), 1), step));
 }
 
 }  // namespace bitlathe::HWY_NAMESPACE

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "codecs/blocks/block_format.h"
-#include "codecs/floats.h"
+#include "codecs/blocks/panel_search.h"
 #include "core/sizes.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -27,16 +27,6 @@ struct GroupValues {
   }
   void set_batch(std::size_t index, VF batch) { hn::Store(batch, DF(), values + index * kLanes); }
 };
-
-/// Narrows scales to f16. Among f16's subnormals, rounding down could clip much of a block, so
-/// nearly half their spacing is added first.
-void store_scales(std::span<float> scales, std::array<std::uint16_t, BlockTile::kBlocks>& out) {
-  for (float& scale : scales) {
-    scale = std::copysign(std::min(std::abs(scale) + 0.49F * 0x1p-24F, kLargestF16), scale);
-  }
-  encode_f16({scales}, reinterpret_cast<std::byte*>(out.data()));
-  decode_f16(reinterpret_cast<const std::byte*>(out.data()), scales);
-}
 
 /// The whole multiples that a block's scale or offset allows its groups.
 class Multiples {
@@ -316,7 +306,8 @@ HWY_EXPORT(search_tile);
 
 void choose_scales(const BlockFormat& format, std::span<const float> values,
                    const TileImportance& importance, BlockTile& tile) {
-  HWY_DYNAMIC_DISPATCH(search_tile)(format, values, importance, tile);
+  (format.levels == Levels::Grid ? choose_grid_scales : HWY_DYNAMIC_POINTER(search_tile))(
+      format, values, importance, tile);
 }
 
 }  // namespace bitlathe

@@ -1,0 +1,65 @@
+// The thorough search: each trial rounds a group's values one after another, in floats. It serves
+// error feedback, where each rounding moves the values still to come, and the grid formats, where
+// several values are rounded together.
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include "codecs/blocks/block_format.h"
+
+namespace bitlathe {
+
+/// One group from each of kRows rows. Two-dimensional arrays are [value][row].
+struct GroupPanel {
+  static constexpr std::size_t kRows = 64;
+
+  /// In the order of rounding, which for a grid must keep each eight neighbours as they are.
+  const float* values;
+
+  // A value's cost is the square of (value - restored) * gain. Give one of these two.
+  /// A gain for each value of each row.
+  const float* gains = nullptr;
+  /// An upper triangular matrix U, the same for all rows. Value j has the gain 1 / U[j][j], and its
+  /// weighted error times U[j][k] is taken from each later value k.
+  const float* feedback = nullptr;
+  std::size_t feedback_stride = 0;
+
+  /// For each row of a format with multipliers: the step, and the base, of multiplier 1. Without
+  /// them, such a format's steps are left free.
+  const float* step_spacings = nullptr;
+  const float* base_spacings = nullptr;
+
+  // The results. Codes are those of BlockTile, and errors are weighted.
+  float* steps;
+  float* bases;
+  float* codes;
+  float* errors;
+};
+
+void search_panel(const BlockFormat& format, std::span<const Trial> trials,
+                  const GroupPanel& panel);
+
+/// Many more trials than a format's own, for when rounding well matters more than speed.
+std::span<const Trial> thorough_trials(const BlockFormat& format);
+
+/// Makes a step and a base that search_panel found those of a tile's group. In a format with
+/// multipliers, the tile must have the block's scale and offset already.
+void store_group(const BlockFormat& format, float step, float base, std::size_t group,
+                 BlockTile& tile);
+
+/// What GroupPanel needs to know of a tile's block.
+struct Spacings {
+  float step;
+  float base;
+};
+Spacings spacings_of(const BlockFormat& format, const BlockTile& tile, std::size_t block);
+
+/// choose_scales for a grid format, but only as far as each block's scale.
+void choose_grid_scales(const BlockFormat& format, std::span<const float> values,
+                        const TileImportance& importance, BlockTile& tile);
+/// After that, each group's multiplier and codes, which cannot be chosen apart.
+void choose_grid_codes(const BlockFormat& format, std::span<const float> values,
+                       const TileImportance& importance, BlockTile& tile);
+
+}  // namespace bitlathe
