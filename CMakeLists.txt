@@ -37,8 +37,10 @@ target_link_libraries(bitlathe PRIVATE $<BUILD_INTERFACE:bitlathe_internals> fmt
 # These layers spend their time in kernels and system calls, and build much faster this way.
 file(GLOB_RECURSE glue_sources src/models/*.cpp src/pipeline/*.cpp src/runtimes/*.cpp)
 set_source_files_properties(${glue_sources} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
+include(cmake/optional.cmake)
+list(JOIN bitlathe_runtimes ", " runtimes)
 set_source_files_properties(src/core/version.cpp PROPERTIES
-  COMPILE_DEFINITIONS BITLATHE_VERSION="${PROJECT_VERSION}")
+  COMPILE_DEFINITIONS "BITLATHE_VERSION=\"${PROJECT_VERSION}\";BITLATHE_RUNTIMES=\"${runtimes}\"")
 # The Hub's downloader, for when it is not on the PATH at run time.
 find_program(BITLATHE_HF_PROGRAM hf)
 set_source_files_properties(src/models/hub.cpp PROPERTIES

@@ -97,8 +97,9 @@ def judge(name: str, quantized: Path, text: str, options: Options) -> Result:
     logits = cached(
         f"{name}-{text}.logits", lambda path: call(*perplexity, path, "-m", float_model(name))
     )
-    output = call(*perplexity, logits, "--kl-divergence", "-m", quantized)
-    divergence = re.findall(r"Mean\s+KLD:\s+(\S+)", output.stdout + output.stderr)[-1]
+    # On a busy machine it can exit before its logging thread has printed the result.
+    runs = (call(*perplexity, logits, "--kl-divergence", "-m", quantized) for _ in range(5))
+    divergence = next(d for run in runs for d in re.findall(r"Mean\s+KLD:\s+(\S+)", run.stdout))
     return Result(quantized.stat().st_size, float(divergence))
 
 

@@ -19,7 +19,8 @@ class Parser {
  public:
   Parser() {
     app_.set_version_flag("--version", [] {
-      return fmt::format("bitlathe {}\nSIMD target: {}", version(), simd_target());
+      return fmt::format("bitlathe {}\nSIMD target: {}\nRuntimes: {}", version(), simd_target(),
+                         runtimes().empty() ? "none" : runtimes());
     });
     app_.require_subcommand(0, 1);
     app_.get_formatter()->enable_footer_formatting(false);
@@ -64,12 +65,22 @@ class Parser {
     return command;
   }
 
+  static void add_tokens(CLI::App& command, std::size_t& tokens) {
+    command
+        .add_option(
+            "--tokens", tokens,
+            "How much of the text to use (default: 16384, or more to calibrate a wide model)")
+        ->check(CLI::Range(1, 1 << 26).description(""))
+        ->type_name("N");
+  }
+
   void add_quantize() {
     const auto options = std::make_shared<QuantizeFileOptions>();
     CLI::App& command = add_command(
         "quantize", "Make a model smaller, and report what it lost",
         "  bitlathe quantize hf://HuggingFaceTB/SmolLM2-135M-Instruct -o smollm2.gguf\n"
         "  bitlathe quantize model-f16.gguf -o model.gguf --scheme iq4_xs --imatrix imatrix.gguf\n"
+        "  bitlathe quantize model-f16.gguf -o model.gguf --size 90MB --calibration auto\n"
         "  bitlathe quantize checkpoint/ -o model.gguf --override 'ffn_down=q6_k' --dry-run",
         [options](const Context& context) { return quantize_file(*options, context); });
     command.add_option("INPUT", options->input, kInputHelp)->required()->type_name("");
@@ -89,6 +100,18 @@ class Parser {
         ->type_name("REGEX=SCHEME");
     command.add_option("--imatrix", options->imatrix, "Importance weights from llama-imatrix")
         ->type_name("FILE");
+    command
+        .add_option("--calibration", options->calibration,
+                    "Text to calibrate on, or auto to have the model write it; loses far less")
+        ->type_name("PATH|auto");
+    add_tokens(command, options->tokens);
+    command
+        .add_option("--size", options->size, "Choose the types that lose least within this size")
+        ->type_name("90MB|4.2bpw");
+    command
+        .add_option("--max-memory", options->max_memory,
+                    "Memory for calibration (default: half of the machine's)")
+        ->type_name("8GB");
     command.add_flag("--dry-run", options->dry_run,
                      "Print the plan and the exact size; write nothing");
   }

@@ -22,6 +22,14 @@ struct QuantizeFileOptions {
   std::vector<std::string> overrides = {};
   /// An importance matrix from llama-imatrix, for GGUF output.
   std::filesystem::path imatrix = {};
+  /// A file of text to calibrate on, or "auto" for text that the model writes itself.
+  std::string calibration = {};
+  /// How much of that text to use; 0 chooses by the model's width.
+  std::size_t tokens = 0;
+  /// In place of a scheme, the most that the output may take: "90MB" or "4.2bpw".
+  std::string size = {};
+  /// What calibration may take, such as "8GB"; empty for half of the machine's memory.
+  std::string max_memory = {};
   /// Report the plan and write nothing.
   bool dry_run = false;
 };

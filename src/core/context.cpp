@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <exception>
+#include <mutex>
 #include <utility>
 
 #include "core/fail.h"
@@ -72,6 +73,35 @@ void parallel_for(const Context& context, std::size_t count, std::size_t grain,
   }
   ContextAccess::arena(context).execute(
       [&] { tbb::parallel_for(std::size_t{0}, pieces, run_piece); });
+}
+
+void for_each_on_workers(const Context& context, std::string_view stage, std::size_t count,
+                         std::size_t workers,
+                         const std::function<void(std::size_t, std::size_t)>& work) {
+  std::atomic<std::size_t> next = 0;
+  std::mutex mutex;
+  Progress progress{stage, 0, count};
+  std::exception_ptr failure;
+  report_progress(context, progress);
+  // No exception leaves a task: TBB would cancel the loops inside other items, which then return
+  // as if they had finished.
+  const auto run_worker = [&](std::size_t worker) {
+    try {
+      for (std::size_t item = next++; item < count; item = next++) {
+        work(item, worker);
+        const std::scoped_lock lock(mutex);
+        ++progress.done;
+        report_progress(context, progress);
+      }
+    } catch (...) {
+      const std::scoped_lock lock(mutex);
+      next = count;
+      if (!failure) failure = std::current_exception();
+    }
+  };
+  ContextAccess::arena(context).execute(
+      [&] { tbb::parallel_for(std::size_t{0}, workers, run_worker); });
+  if (failure) std::rethrow_exception(failure);
 }
 
 std::size_t pipeline_slots(const Context& context) {

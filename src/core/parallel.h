@@ -19,6 +19,13 @@ void report_notice(const Context& context, std::string_view notice);
 void parallel_for(const Context& context, std::size_t count, std::size_t grain,
                   const std::function<void(std::size_t begin, std::size_t end)>& work);
 
+/// Calls `work(item, worker)` for items [0, count), starting them in order. Calls with one
+/// `worker`, which is below `workers`, never overlap, so each worker can own something large. After
+/// a failure no more are started. Progress is reported as `stage`.
+void for_each_on_workers(const Context& context, std::string_view stage, std::size_t count,
+                         std::size_t workers,
+                         const std::function<void(std::size_t item, std::size_t worker)>& work);
+
 using PipelineStage = std::function<void(std::size_t item, std::size_t slot)>;
 
 /// How many items ordered_pipeline has under way at most.

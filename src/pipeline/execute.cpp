@@ -49,6 +49,7 @@ class Transcoder {
     result_ = tensor.copied() ? stored : grown(encoded_, to.row_bytes(chunk.count));
     measures_ = {};
     if (from.decode == nullptr) return;
+    if (!tensor.encoded.empty()) InputFile(tensor.encoded).read(to.row_bytes(chunk.first), result_);
 
     for (std::size_t done = 0; done < chunk.count;) {
       const PieceImportance importance = importance_at(tensor, chunk.first + done);
@@ -62,7 +63,7 @@ class Transcoder {
       } else {
         std::byte* out = &result_[to.row_bytes(done)];
         const std::span<float> restored = grown(restored_, values.size());
-        to.encode({values, importance.columns}, out);
+        if (tensor.encoded.empty()) to.encode({values, importance.columns}, out);
         to.decode(out, restored);
         measures_.add(values, restored);
       }
@@ -99,6 +100,18 @@ void require_encodable(const StoredTensor& tensor, std::size_t first, std::span<
   fail(ErrorCode::OutOfRange,
        "tensor \"{}\" has {:g} at index {}, and {} holds up to {:g}; --override '{}=f32' keeps it",
        tensor.name, value, index, target.name, target.largest, tensor.name);
+}
+
+void require_finite(std::span<const StoredTensor> tensors, const Context& context) {
+  Chunks chunks;
+  for (const StoredTensor& tensor : tensors) chunks.add(tensor);
+  std::vector<Transcoder> readers(pipeline_slots(context));
+  const auto read = [&](std::size_t item, std::size_t slot) {
+    const Chunk chunk = chunks[item];
+    const DType dtype = tensors[chunk.tensor].meta.dtype();
+    readers[slot].run({&tensors[chunk.tensor], dtype, dtype, ""}, chunk);
+  };
+  ordered_pipeline(context, chunks.size(), read, [](std::size_t, std::size_t) {});
 }
 
 std::vector<ErrorMeasures> execute(const Plan& plan, OutputFile& output, const Context& context) {

@@ -17,6 +17,9 @@ namespace bitlathe {
 void require_encodable(const StoredTensor& tensor, std::size_t first, std::span<const float> values,
                        const Codec& target);
 
+/// Reads every tensor, to find a NaN or infinity before long work is spent on it.
+void require_finite(std::span<const StoredTensor> tensors, const Context& context);
+
 /// Streams every tensor of the plan into `output`, in bounded memory. Returns what each one lost,
 /// measured on the bytes written.
 std::vector<ErrorMeasures> execute(const Plan& plan, OutputFile& output, const Context& context);

@@ -84,10 +84,7 @@ void warn_of_requantizing(Plan& plan) {
                   count));
 }
 
-void lay_out(GgufMetadata metadata, const Preset& preset, const Imatrix* imatrix, Plan& plan) {
-  metadata.set("general.quantization_version", std::uint32_t{2});
-  metadata.set("general.file_type", preset.file_type);
-  if (imatrix != nullptr) imatrix->describe_in(metadata);
+void lay_out(const GgufMetadata& metadata, Plan& plan) {
   std::vector<StoredTensor> written;
   written.reserve(plan.tensors.size());
   for (const PlannedTensor& tensor : plan.tensors) {
@@ -122,14 +119,33 @@ GgufRecipe::GgufRecipe(std::string_view scheme, std::span<const std::string> ove
   for (const Overrides::Rule& rule : overrides.rules()) override_type(rule);
 }
 
+void lay_out_gguf_plan(const GgufModel& model, const Preset& preset, const Imatrix* imatrix,
+                       Plan& plan) {
+  GgufMetadata metadata = model.metadata;
+  metadata.set("general.quantization_version", std::uint32_t{2});
+  metadata.set("general.file_type", preset.file_type);
+  if (imatrix != nullptr) imatrix->describe_in(metadata);
+  lay_out(metadata, plan);
+}
+
+Plan plan_gguf_copy(const GgufModel& model) {
+  Plan plan{"copy"};
+  for (const StoredTensor& tensor : model.tensors)
+    plan.tensors.push_back(plan_tensor(tensor, {}, Overrides({})));
+  lay_out(model.metadata, plan);
+  return plan;
+}
+
 Plan plan_gguf(const GgufModel& model, const GgufRecipe& recipe, const Imatrix* imatrix) {
   const Preset& preset = *recipe.preset;
-  if (preset.needs_importance && imatrix == nullptr) {
+  const bool has_importance = recipe.calibrated || imatrix != nullptr;
+  if (preset.needs_importance && !has_importance) {
     fail(ErrorCode::InvalidArgument,
-         "{} loses too much without importance weights; give --imatrix, or choose a larger scheme",
+         "{} loses too much without importance weights; give --calibration or --imatrix, or choose "
+         "a larger scheme",
          preset.name);
   }
-  const std::vector<PresetChoice> choices = apply_preset(preset, model, imatrix != nullptr);
+  const std::vector<PresetChoice> choices = apply_preset(preset, model, has_importance);
   Plan plan{.scheme = std::string(preset.name), .warnings = model.warnings};
   const NormImportance norms(model);
   std::vector<std::string> quantizable;
@@ -150,7 +166,7 @@ Plan plan_gguf(const GgufModel& model, const GgufRecipe& recipe, const Imatrix* 
           imatrix->total_experts() - imatrix->unreached_experts(), imatrix->total_experts()));
     }
   }
-  lay_out(model.metadata, preset, imatrix, plan);
+  lay_out_gguf_plan(model, preset, imatrix, plan);
   return plan;
 }
 

@@ -20,9 +20,18 @@ struct GgufRecipe {
 
   const Preset* preset;
   Overrides overrides;
+  /// Presets then choose as they do with an imatrix.
+  bool calibrated = false;
 };
 
 /// The plan points into `model`. `imatrix` may be null.
 Plan plan_gguf(const GgufModel& model, const GgufRecipe& recipe, const Imatrix* imatrix);
+
+/// Every tensor as it is.
+Plan plan_gguf_copy(const GgufModel& model);
+
+/// Works out the header, offsets and sizes for the plan's types, labelling the file as `preset`.
+void lay_out_gguf_plan(const GgufModel& model, const Preset& preset, const Imatrix* imatrix,
+                       Plan& plan);
 
 }  // namespace bitlathe

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <cstddef>
-#include <span>
+#include <filesystem>
 #include <string>
 #include <vector>
 
@@ -19,6 +19,8 @@ struct PlannedTensor {
   std::string reason;
   /// Empty, or a weight for each column: once, or for each of the tensor's stacked matrices.
   std::vector<float> importance = {};
+  /// If it is set, a file that has the tensor in `dtype` already.
+  std::filesystem::path encoded = {};
   /// Where it lies in the output, and its length there.
   std::size_t offset = 0;
   std::size_t bytes = 0;

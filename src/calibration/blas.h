@@ -1,0 +1,30 @@
+// The BLAS and LAPACK routines that calibration needs, on row-major floats. Each runs on the
+// calling thread alone: the callers share out the work.
+#pragma once
+
+#include <cstddef>
+
+namespace bitlathe::blas {
+
+template <class T>
+struct View {
+  T* data;
+  /// Elements from one row to the next.
+  std::size_t stride;
+};
+
+/// Limits the threads of BLAS calls that others, such as llama.cpp, make from this thread.
+void use_threads(int count);
+
+/// The lower triangle of c [n, n] += a' a, for a [k, n].
+void add_gram(std::size_t n, std::size_t k, View<const float> a, float* c);
+
+/// c [m, n] -= a' b, for a [k, m] and b [k, n].
+void subtract_product(std::size_t m, std::size_t n, std::size_t k, View<const float> a,
+                      View<const float> b, View<float> c);
+
+/// Replaces the lower triangle of a [n, n] by the inverse of L, where a = L L'. False, and `a`
+/// spoilt, if it is not positive definite.
+bool invert_cholesky_factor(std::size_t n, float* a);
+
+}  // namespace bitlathe::blas

@@ -1,0 +1,69 @@
+#include "core/memory.h"
+
+#include <fmt/format.h>
+#include <malloc.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <fstream>
+#include <utility>
+
+#include "core/fail.h"
+#include "core/sizes.h"
+#include "core/text.h"
+
+namespace bitlathe {
+namespace {
+
+std::size_t page_bytes() { return static_cast<std::size_t>(::sysconf(_SC_PAGESIZE)); }
+
+}  // namespace
+
+std::size_t resident_bytes() {
+  std::size_t mapped = 0;
+  std::size_t resident = 0;
+  std::ifstream("/proc/self/statm") >> mapped >> resident;
+  return resident * page_bytes();
+}
+
+std::size_t physical_memory_bytes() {
+  return static_cast<std::size_t>(::sysconf(_SC_PHYS_PAGES)) * page_bytes();
+}
+
+void release_freed_memory() { ::malloc_trim(0); }
+
+Quantity parse_quantity(std::string_view text, std::string_view what) {
+  double number = 0;
+  const char* end = text.data() + text.size();
+  const char* unit = std::from_chars(text.data(), end, number).ptr;
+  if (!(number > 0 && std::isfinite(number))) {
+    fail(ErrorCode::InvalidArgument,
+         "{} \"{}\" should be a number above 0 and a unit, such as 900MB", what, text);
+  }
+  while (unit != end && *unit == ' ') ++unit;
+  return {number, lower_case({unit, end})};
+}
+
+std::size_t parse_bytes(std::string_view text, std::string_view what) {
+  constexpr std::pair<std::string_view, double> kUnits[] = {
+      {"", 1},      {"b", 1},        {"kb", 1e3},     {"mb", 1e6},     {"gb", 1e9},
+      {"tb", 1e12}, {"kib", 0x1p10}, {"mib", 0x1p20}, {"gib", 0x1p30}, {"tib", 0x1p40}};
+  const Quantity quantity = parse_quantity(text, what);
+  for (const auto& [unit, bytes] : kUnits) {
+    // The small addition keeps 90.1MB from becoming 90,099,999.
+    if (unit == quantity.unit)
+      return static_cast<std::size_t>(std::min(quantity.number * bytes + 1e-3, 0x1p60));
+  }
+  fail(ErrorCode::InvalidArgument,
+       "{} \"{}\" should end in kB, MB, GB, KiB, MiB or GiB, with a point for decimals", what,
+       text);
+}
+
+std::string megabytes(std::size_t bytes) {
+  const std::size_t unit = bytes < 10'000'000 ? 1'000 : 100'000;
+  return fmt::format("{:.10g}MB", static_cast<double>(round_up(bytes, unit)) / 1e6);
+}
+
+}  // namespace bitlathe

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <string_view>
+
+namespace bitlathe {
+
+/// What this process has in memory now, mapped files included.
+std::size_t resident_bytes();
+std::size_t physical_memory_bytes();
+/// Has the allocator give back what it keeps for reuse, which would count against a limit.
+void release_freed_memory();
+
+/// A number, and what follows it in lower case: "4.2bpw".
+struct Quantity {
+  double number;
+  std::string unit;
+};
+
+/// The number is finite and above 0. `what` names the option, for the message.
+Quantity parse_quantity(std::string_view text, std::string_view what);
+
+/// "90MB", "1.5 GiB" or plain bytes. MB is 10^6 bytes and MiB 2^20.
+std::size_t parse_bytes(std::string_view text, std::string_view what);
+
+/// In megabytes, rounded up, as parse_bytes takes it: "90.1MB".
+std::string megabytes(std::size_t bytes);
+
+}  // namespace bitlathe

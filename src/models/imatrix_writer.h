@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "calibration/second_moments.h"
+#include "files/output_file.h"
+
+namespace bitlathe {
+
+struct ImatrixEntry {
+  std::string weight;
+  /// Of the inputs of each of the weight's stacked matrices.
+  std::span<const SecondMoments> moments;
+};
+
+/// Writes the GGUF form that imatrix.h describes.
+void write_imatrix(std::span<const ImatrixEntry> entries, std::string_view dataset,
+                   std::size_t chunks, std::size_t chunk_tokens, OutputFile& output);
+
+}  // namespace bitlathe

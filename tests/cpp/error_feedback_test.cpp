@@ -1,0 +1,198 @@
+#include "calibration/error_feedback.h"
+
+#include <ggml.h>
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "pipeline/language/size_choice.h"
+#include "support.h"
+
+namespace bitlathe::testing {
+namespace {
+
+using Floats = std::vector<float>;
+using Keep = SecondMoments::Keep;
+
+// Two windows, and a last panel that is not full.
+constexpr std::size_t kColumns = 512;
+constexpr std::size_t kRows = 67;
+
+/// Neighbouring columns, and columns half a row apart, move together. Every 37th is large.
+Floats correlated_inputs(std::size_t samples, unsigned seed) {
+  Floats inputs = weight_like(samples * kColumns, seed, 1);
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    if (i % kColumns >= kColumns / 2)
+      inputs[i] = inputs[i - kColumns / 2] + 0.3F * inputs[i];
+    else if (i % kColumns != 0)
+      inputs[i] = 0.9F * inputs[i - 1] + 0.4F * inputs[i];
+  }
+  for (std::size_t i = 0; i < inputs.size(); ++i) inputs[i] *= i % kColumns % 37 == 0 ? 5 : 1;
+  return inputs;
+}
+
+const SecondMoments& moments() {
+  static const SecondMoments gathered = [] {
+    SecondMoments sums(kColumns, Keep::AllProducts);
+    Floats inputs = correlated_inputs(4096, 1);
+    sums.add(inputs);
+    return sums;
+  }();
+  return gathered;
+}
+
+double product_error(const Floats& weights, const Floats& restored, const Floats& inputs) {
+  Floats errors(weights.size());
+  std::ranges::transform(weights, restored, errors.begin(), std::minus());
+  double sum = 0;
+  for (const float* row = errors.data(); row != errors.data() + errors.size(); row += kColumns) {
+    for (std::size_t first = 0; first < inputs.size(); first += kColumns)
+      sum += std::pow(std::inner_product(row, row + kColumns, &inputs[first], 0.0F), 2);
+  }
+  return sum;
+}
+
+/// The loss by its definition: each column's error, once the earlier ones have been fed forward.
+double reference_loss(const FeedbackFactor& factor, const Floats& weights, const Floats& restored) {
+  double loss = 0;
+  for (std::size_t first = 0; first < weights.size(); first += kColumns) {
+    std::array<double, kColumns> misses;
+    for (std::size_t j = 0; j < kColumns; ++j)
+      misses[j] = weights[first + factor.column(j)] - restored[first + factor.column(j)];
+    for (std::size_t j = 0; j < kColumns; ++j) {
+      const float* couplings = factor.at(j, 0);
+      double* later = misses.data();
+      const double error = later[j] / couplings[j];
+      for (std::size_t k = j + 1; k < kColumns; ++k) later[k] -= error * couplings[k];
+      loss += error * error;
+    }
+  }
+  return loss;
+}
+
+class ErrorFeedback : public ::testing::TestWithParam<DType> {
+ protected:
+  /// As ggml decodes the result.
+  Floats round(const Floats& weights) {
+    std::vector<std::byte> bytes(codec.row_bytes(weights.size()));
+    loss = round_with_feedback(*codec.block_format, factor, weights, bytes.data());
+    const auto type = static_cast<ggml_type>(*codec.gguf_type);
+    EXPECT_TRUE(ggml_validate_row_data(type, bytes.data(), bytes.size()));
+    Floats restored(weights.size());
+    ggml_get_type_traits(type)->to_float(bytes.data(), restored.data(),
+                                         static_cast<std::int64_t>(restored.size()));
+    return restored;
+  }
+
+  const Codec& codec = codec_of(GetParam());
+  const FeedbackFactor factor{moments(), column_order_for({&codec.block_format, 1})};
+  double loss = 0;
+};
+
+TEST_P(ErrorFeedback, LosesFarLessOnUnseenInputsThanImportanceAlone) {
+  const Floats weights = weight_like(kRows * kColumns, 2);
+  const Floats unseen = correlated_inputs(16, 3);
+  const Floats importance(moments().squares().begin(), moments().squares().end());
+  std::vector<std::byte> bytes(codec.row_bytes(weights.size()));
+  Floats plain(weights.size());
+  codec.encode({weights, importance}, bytes.data());
+  codec.decode(bytes.data(), plain);
+  const double plain_error = product_error(weights, plain, unseen);
+
+  on_every_target([&] {
+    const Floats restored = round(weights);
+    EXPECT_LT(product_error(weights, restored, unseen), 0.5 * plain_error);
+    EXPECT_NEAR(loss / reference_loss(factor, weights, restored), 1, 1e-3);
+  });
+}
+
+TEST_P(ErrorFeedback, KeepsZerosAndStaysFiniteAtEveryMagnitude) {
+  Floats weights = weight_like(kRows * kColumns, 4, 1);
+  for (std::size_t i = 0; i < weights.size(); ++i) {
+    const auto row = static_cast<int>(i / kColumns);
+    weights[i] =
+        row == 0 ? 0
+                 : std::clamp(std::ldexp(weights[i], 3 * row - 160), -codec.largest, codec.largest);
+  }
+  const Floats restored = round(weights);
+  EXPECT_EQ(std::count(restored.begin(), restored.begin() + kColumns, 0), kColumns);
+  EXPECT_TRUE(std::ranges::all_of(restored, [](float value) { return std::isfinite(value); }));
+}
+
+INSTANTIATE_TEST_SUITE_P(, ErrorFeedback, ::testing::ValuesIn(block_types()),
+                         ::testing::PrintToStringParamName());
+
+TEST(SecondMoments, SkipsAndCountsRowsThatAreNotFinite) {
+  SecondMoments sums(2, Keep::AllProducts);
+  Floats rows = {1, 2, NAN, 5, 3, -1, 0, INFINITY};
+  sums.add(rows);
+  EXPECT_EQ(sums.samples(), 2);
+  EXPECT_EQ(sums.skipped(), 2);
+  EXPECT_THAT(sums.squares(), ::testing::ElementsAre(10, 5));
+  EXPECT_EQ(sums.product(0, 1), -1);
+  EXPECT_EQ(sums.product(1, 1), 5);
+}
+
+TEST(SecondMoments, OneHugeRowCountsInTheSquaresButDoesNotDrownTheProducts) {
+  SecondMoments sums(2, Keep::AllProducts);
+  Floats rows = {55000, 0, 0, 1, 0, 1};
+  sums.add(rows);
+  EXPECT_EQ(sums.squares()[0], 55000.0 * 55000);
+  EXPECT_LT(sums.product(0, 0), 100 * sums.product(1, 1));
+}
+
+TEST(FeedbackFactor, TakesImportantColumnsFirstWithinTheirRuns) {
+  SecondMoments sums(8, Keep::AllProducts);
+  Floats row = {1, 2, 4, 3, 1, 9, 6, 5};
+  sums.add(row);
+  const auto order = [&](const ColumnOrder& wanted) {
+    const FeedbackFactor factor(sums, wanted);
+    std::vector<std::size_t> columns(8);
+    for (std::size_t j = 0; j < 8; ++j) columns[j] = factor.column(j);
+    return columns;
+  };
+  EXPECT_THAT(order({{4, 1}}), ::testing::ElementsAre(5, 6, 7, 4, 2, 3, 1, 0));
+  EXPECT_THAT(order({{4, 2}}), ::testing::ElementsAre(4, 5, 6, 7, 2, 3, 0, 1));
+}
+
+TEST(FeedbackFactor, DampsMoreAndThenFallsBackToTheDiagonal) {
+  // Two columns whose correlation is beyond 1, as rounding could leave it.
+  const auto quality = [](float between) {
+    const auto product = [=](std::size_t i, std::size_t j) { return i == j ? 1 : between; };
+    return FeedbackFactor(2, 1000, product, {}).quality();
+  };
+  EXPECT_EQ(quality(1), FeedbackFactor::Quality::Full);
+  EXPECT_EQ(quality(1.05F), FeedbackFactor::Quality::Damped);
+  EXPECT_EQ(quality(1000), FeedbackFactor::Quality::Diagonal);
+}
+
+TEST(SizeChoice, FindsTheCheapestChoiceThatFits) {
+  std::mt19937 random(5);
+  for (int round = 0; round < 40; ++round) {
+    // Every other round has sizes too large to be counted byte by byte.
+    const std::size_t unit = round % 2 == 0 ? 1 : 1'000'003;
+    std::vector<std::vector<SizedOption>> items(4, std::vector<SizedOption>(4));
+    for (auto& options : items) {
+      for (SizedOption& option : options)
+        option = {(1 + random() % 50) * unit, static_cast<double>(random() % 100)};
+      options[random() % 4].bytes = unit;
+    }
+    const std::size_t budget = (4 + random() % 120) * unit + unit / 2;
+    const auto cost_of = [&](auto option_of) {
+      SizedOption total{0, 0};
+      for (std::size_t i = 0; i < 4; ++i)
+        total = {total.bytes + items[i][option_of(i)].bytes,
+                 total.cost + items[i][option_of(i)].cost};
+      return total.bytes <= budget ? total.cost : INFINITY;
+    };
+    double least = INFINITY;
+    for (std::size_t all = 0; all < 256; ++all)
+      least = std::min(least, cost_of([&](std::size_t i) { return all >> 2 * i & 3; }));
+    const std::vector<std::size_t> chosen = choose_within(items, budget);
+    EXPECT_EQ(cost_of([&](std::size_t i) { return chosen[i]; }), least);
+  }
+}
+
+}  // namespace
+}  // namespace bitlathe::testing

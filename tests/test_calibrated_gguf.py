@@ -1,0 +1,275 @@
+"""--calibration, --size, --max-memory, and `calibrate` and `compare` on language models."""
+
+import re
+import signal
+import subprocess
+import time
+
+import gguf
+import llama_cpp
+import numpy as np
+import pytest
+from generated import TEXT, write_llama_gguf
+
+
+def correlate(arrays):
+    """Gives the embeddings few directions, as trained models' activations have."""
+    random = np.random.default_rng(1)
+    tokens, width = arrays["token_embd.weight"].shape
+    low_rank = random.standard_normal((tokens, 16)) @ random.standard_normal((16, width))
+    arrays["token_embd.weight"] += np.float32(0.2 * low_rank)
+
+
+def shuffled_text(path, seed, words=3000):
+    path.write_text(
+        " ".join(np.random.default_rng(seed).choice(TEXT.split(" "), words)), newline=""
+    )
+    return path
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("calibrated")
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    return write_llama_gguf(folder / "float.gguf", hidden=256, edit=correlate)
+
+
+@pytest.fixture(scope="module")
+def experts(folder):
+    def silence_the_last_expert(arrays):
+        # Of two opposite pairs, two always score above 0.
+        for layer in range(2):
+            router = arrays[f"blk.{layer}.ffn_gate_inp.weight"]
+            router[2:4], router[4] = -router[:2], 0
+
+    path = folder / "experts.gguf"
+    return write_llama_gguf(path, width=64, hidden=96, experts=5, edit=silence_the_last_expert)
+
+
+@pytest.fixture(scope="module")
+def text(folder):
+    path = shuffled_text(folder / "text.txt", 0)
+    path.write_bytes(path.read_bytes().replace(b"\r", b""))
+    return path
+
+
+@pytest.fixture(scope="module")
+def unseen(folder):
+    path = shuffled_text(folder / "unseen.txt", 1, words=1200)
+    path.write_bytes(path.read_bytes().replace(b"\r", b""))
+    return path
+
+
+@pytest.fixture
+def calibrated(bitlathe, text, tmp_path):
+    def run(model, *flags, output=tmp_path / "out.gguf", calibration=text):
+        flags = ("--calibration", calibration, "--tokens", 2048, *flags)
+        return bitlathe("quantize", model, "-o", output, *flags), output
+
+    return run
+
+
+def stock_comparison(original, quantized, text):
+    logits = original.with_suffix(".logits")
+    command = ("llama-perplexity", "-f", text, "-c", 512, "--chunks", 2, "-t", 1)
+    if not logits.exists():
+        llama_cpp.run(*command, "-m", original, "--kl-divergence-base", logits)
+    command += ("-m", quantized, "--kl-divergence-base", logits, "--kl-divergence")
+    # On a busy machine it can exit before its logging thread has printed the last lines.
+    outputs = (llama_cpp.run(*command).stdout.decode(errors="replace") for _ in range(50))
+    output = next(output for output in outputs if "Same top p:" in output)
+    return lambda label: [
+        float(n) for n in re.findall(rf"{label} *: *([\d.]+)(?: ± *([\d.]+))?", output)[-1] if n
+    ]
+
+
+def stock_imatrix(model, text, path):
+    flags = ("-c", 512, "--chunks", 4, "--no-ppl", "--process-output", "-t", 1)
+    llama_cpp.run("llama-imatrix", "-m", model, "-f", text, "-o", path, *flags)
+    return path
+
+
+@pytest.mark.parametrize("scheme", ["q2_k", "iq3_xxs", "q4_k_m"])
+def test_calibration_loses_less_than_stock_at_its_size(
+    calibrated, model, text, unseen, tmp_path, scheme
+):
+    report, ours = calibrated(model, "--scheme", scheme)
+    stock = tmp_path / "stock.gguf"
+    imatrix = stock_imatrix(model, text, tmp_path / "imatrix.gguf")
+    llama_cpp.run("llama-quantize", "--imatrix", imatrix, model, stock, scheme)
+    assert ours.stat().st_size <= stock.stat().st_size
+    our_loss, stock_loss = (
+        stock_comparison(model, f, unseen)("Mean +KLD")[0] for f in (ours, stock)
+    )
+    assert our_loss < 0.7 * stock_loss
+    assert report["calibration_tokens"] == 2048
+    assert report["kl_divergence"] == pytest.approx(our_loss, rel=0.3)
+    assert sorted(path.name for path in tmp_path.iterdir()) == [
+        "imatrix.gguf",
+        "out.gguf",
+        "stock.gguf",
+    ]
+
+
+def test_experts_that_were_never_reached_are_counted_and_still_rounded(calibrated, experts):
+    report, output = calibrated(experts, "--scheme", "q4_0")
+    assert (report["expert_matrices_reached"], report["expert_matrices"]) == (24, 30)
+    assert any("24 of 30" in warning for warning in report["warnings"])
+    before, after = (
+        next(
+            gguf.dequantize(t.data, t.tensor_type)
+            for t in gguf.GGUFReader(path).tensors
+            if "up_exps" in t.name
+        )
+        for path in (experts, output)
+    )
+    assert np.linalg.norm(after[4] - before[4]) < 0.1 * np.linalg.norm(before[4])
+
+
+def test_the_models_own_text_is_the_same_every_time(bitlathe, calibrated, model, unseen, tmp_path):
+    results = [calibrated(model, calibration="auto")[1].read_bytes() for _ in range(2)]
+    assert results[0] == results[1]
+    bitlathe("quantize", model, "-o", tmp_path / "plain.gguf")
+    own, plain = (
+        stock_comparison(model, tmp_path / name, unseen)("Mean +KLD")[0]
+        for name in ("out.gguf", "plain.gguf")
+    )
+    assert own < 0.7 * plain
+
+
+def test_a_size_is_filled_and_beats_the_preset_of_that_size(calibrated, model):
+    preset = calibrated(model, "--scheme", "q3_k_m")[0]
+    size = preset["output_bytes"]
+    report, output = calibrated(model, "--size", size)
+    assert 0.98 * size < output.stat().st_size <= size
+    assert report["kl_divergence"] < preset["kl_divergence"]
+
+
+def test_bits_go_where_the_output_needs_them(calibrated, tmp_path):
+    def mute_a_layer(arrays):
+        arrays["blk.1.ffn_down.weight"] *= 1e-3
+
+    model = write_llama_gguf(tmp_path / "muted.gguf", hidden=256, edit=mute_a_layer)
+    flags = ("--size", "5bpw", "--override", r"blk\.0\.attn_k=f16", "--dry-run")
+    report, output = calibrated(model, *flags)
+    tensors = {tensor["name"]: tensor for tensor in report["tensors"]}
+    assert tensors["blk.1.ffn_up.weight"]["bytes"] < 0.7 * tensors["blk.0.ffn_up.weight"]["bytes"]
+    assert tensors["blk.0.attn_k.weight"]["type"] == "f16"
+    assert report["output_bytes"] <= report["weights"] * 5 / 8
+    assert list(output.parent.iterdir()) == [model]
+
+
+def test_an_impossible_size_is_refused_with_the_smallest(bitlathe, calibrated, experts, tmp_path):
+    message = bitlathe.fails("quantize", experts, "-o", tmp_path / "out.gguf", "--size", "10kB")
+    smallest = int(re.search(r"\((\d+) bytes", message)[1])
+    bitlathe.fails("quantize", experts, "-o", tmp_path / "out.gguf", "--size", smallest - 1)
+    assert calibrated(experts, "--size", smallest)[1].stat().st_size == smallest
+
+
+@pytest.fixture(scope="module")
+def wide(folder):
+    """Its second moments take 9 MB a layer."""
+    return write_llama_gguf(
+        folder / "wide.gguf", width=32, hidden=1536, layers=6, heads=1, kv_heads=1
+    )
+
+
+def least_memory(bitlathe, model, text, output):
+    flags = ("--calibration", text, "--max-memory", "1MB")
+    message = bitlathe.fails("quantize", model, "-o", output, *flags)
+    return f"{int(re.search(r'give --max-memory (\d+)MB', message)[1]) + 8}MB"
+
+
+def test_a_memory_limit_changes_the_passes_and_not_the_result(
+    bitlathe, calibrated, wide, text, tmp_path
+):
+    limit = least_memory(bitlathe, wide, text, tmp_path / "refused.gguf")
+    free, output = calibrated(wide)
+    expected = output.read_bytes()
+    limited, output = calibrated(wide, "--max-memory", limit, "--threads", 1)
+    assert free["calibration_passes"] == 1 < limited["calibration_passes"]
+    assert output.read_bytes() == expected
+    assert list(tmp_path.iterdir()) == [output]
+
+
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_run_goes_on_from_what_it_finished(
+    bitlathe, calibrated, wide, text, tmp_path, sent
+):
+    output = tmp_path / "out.gguf"
+    flags = ["--max-memory", least_memory(bitlathe, wide, text, output)]
+    command = [bitlathe.path, "quantize", wide, "-o", output, "--calibration", text]
+    process = subprocess.Popen(
+        [*command, "--tokens", "2048", *flags],
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    while len(list(tmp_path.glob(".*/*.q*"))) < 4:
+        assert process.poll() is None
+        time.sleep(0.002)
+    process.send_signal(signal.SIGSTOP)
+    assert "another run" in bitlathe.fails(*command[1:])
+    process.send_signal(sent)
+    process.send_signal(signal.SIGCONT)
+    assert re.search("of memory, .* of disk and .* s", process.communicate()[1])
+    assert not output.exists()
+
+    report = calibrated(wide)[0]
+    resumed = output.read_bytes()
+    assert report["resumed_tensors"] >= 4
+    assert list(tmp_path.iterdir()) == [output]
+    assert calibrated(wide)[0]["resumed_tensors"] == 0
+    assert output.read_bytes() == resumed
+
+
+def test_a_bom_and_crlf_change_nothing(calibrated, experts, text, tmp_path):
+    saved = tmp_path / "Fenêtre 1.TXT"
+    saved.write_bytes(b"\xef\xbb\xbf" + text.read_bytes().replace(b"\n", b"\r\n"))
+    assert (
+        calibrated(experts)[1].read_bytes()
+        == calibrated(experts, calibration=saved)[1].read_bytes()
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (b"", "has 0 tokens, and at least 1024 are needed"),
+        (TEXT.encode(), "at least 1024 are needed"),
+        (TEXT.encode("utf-16") * 50, "not UTF-8"),
+        ("café ".encode("latin-1") * 5000, "not UTF-8 text, from byte 3"),
+    ],
+    ids=["empty", "short", "utf-16", "latin-1"],
+)
+def test_unusable_text_is_explained(bitlathe, experts, tmp_path, content, words):
+    text = tmp_path / "text.txt"
+    text.write_bytes(content)
+    assert words in bitlathe.fails(
+        "quantize", experts, "-o", tmp_path / "o.gguf", "--calibration", text
+    )
+    assert list(tmp_path.iterdir()) == [text]
+
+
+def test_a_model_that_llama_cpp_cannot_run_is_explained(bitlathe, tmp_path):
+    model = write_llama_gguf(tmp_path / "new.gguf", architecture="novelty")
+    message = bitlathe.fails("quantize", model, "-o", tmp_path / "o.gguf", "--calibration", "auto")
+    assert "llama.cpp cannot run" in message and "novelty" in message
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--size", "90MB", "--scheme", "q4_0"],
+        ["--calibration", "auto", "--imatrix", "imatrix.gguf"],
+        ["--size", "4,2bpw"],
+        ["--size", "-1MB"],
+        ["--calibration", "auto", "--max-memory", "lots"],
+        ["--tokens", "512"],
+    ],
+)
+def test_flags_that_make_no_sense_are_usage_errors(bitlathe, model, tmp_path, flags):
+    bitlathe.fails("quantize", model, "-o", tmp_path / "out.gguf", *flags, status=2)
