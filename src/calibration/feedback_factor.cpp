@@ -12,11 +12,11 @@ namespace {
 
 // Each diagonal entry grows by this share of itself, which weakens every correlation alike. A share
 // of the mean would drown the many small columns in the few huge ones.
-constexpr double kDamping = 0.01;
+constexpr double kDamping = 0.05;
 // Correlations seen in few samples are partly chance: this much more, times columns over samples.
 constexpr double kSamplingDamping = 1;
 // And this share of the typical entry, for columns that calibration saw little of.
-constexpr double kFloor = 0.01;
+constexpr double kFloor = 0.05;
 constexpr int kAttempts = 3;
 
 std::vector<std::size_t> order_columns(std::span<const double> importance,

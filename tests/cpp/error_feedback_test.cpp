@@ -163,7 +163,7 @@ TEST(FeedbackFactor, DampsMoreAndThenFallsBackToTheDiagonal) {
     return FeedbackFactor(2, 1000, product, {}).quality();
   };
   EXPECT_EQ(quality(1), FeedbackFactor::Quality::Full);
-  EXPECT_EQ(quality(1.05F), FeedbackFactor::Quality::Damped);
+  EXPECT_EQ(quality(1.3F), FeedbackFactor::Quality::Damped);
   EXPECT_EQ(quality(1000), FeedbackFactor::Quality::Diagonal);
 }
 
