@@ -33,7 +33,7 @@ add_library(bitlathe STATIC ${library_sources})
 add_library(bitlathe::bitlathe ALIAS bitlathe)
 target_compile_features(bitlathe PUBLIC cxx_std_20)
 target_include_directories(bitlathe PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-target_link_libraries(bitlathe PRIVATE $<BUILD_INTERFACE:bitlathe_internals> fmt::fmt hwy::hwy TBB::tbb)
+target_link_libraries(bitlathe PRIVATE $<BUILD_INTERFACE:bitlathe_internals> fmt::fmt hwy::hwy TBB::tbb ZLIB::ZLIB)
 # These layers spend their time in kernels and system calls, and build much faster this way.
 file(GLOB_RECURSE glue_sources src/models/*.cpp src/pipeline/*.cpp src/runtimes/*.cpp)
 set_source_files_properties(${glue_sources} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
@@ -52,6 +52,8 @@ set_target_properties(bitlathe_cli PROPERTIES OUTPUT_NAME bitlathe)
 target_link_libraries(bitlathe_cli PRIVATE bitlathe bitlathe_internals CLI11::CLI11)
 # Parsing arguments needs no speed, and CLI11 is slow to optimise.
 target_compile_options(bitlathe_cli PRIVATE -O1)
+
+include(cmake/install.cmake)
 
 if(BITLATHE_BUILD_TESTS)
   enable_testing()

@@ -13,7 +13,7 @@ namespace bitlathe::cli {
 namespace {
 
 constexpr const char* kInputHelp =
-    "A GGUF file, a Hugging Face checkpoint's folder, or hf://ORG/NAME";
+    "A GGUF, .safetensors, .npz or .npy file, a Hugging Face checkpoint's folder, or hf://ORG/NAME";
 
 class Parser {
  public:
@@ -31,6 +31,9 @@ class Parser {
     });
     add_common_flags(app_);
     add_quantize();
+    add_dequantize();
+    add_calibrate();
+    add_compare();
     add_inspect();
     add_command("schemes", "List the schemes and tensor types", "  bitlathe schemes --json",
                 [](const Context&) { return list_schemes(); });
@@ -81,7 +84,9 @@ class Parser {
         "  bitlathe quantize hf://HuggingFaceTB/SmolLM2-135M-Instruct -o smollm2.gguf\n"
         "  bitlathe quantize model-f16.gguf -o model.gguf --scheme iq4_xs --imatrix imatrix.gguf\n"
         "  bitlathe quantize model-f16.gguf -o model.gguf --size 90MB --calibration auto\n"
-        "  bitlathe quantize checkpoint/ -o model.gguf --override 'ffn_down=q6_k' --dry-run",
+        "  bitlathe quantize checkpoint/ -o model.gguf --override 'ffn_down=q6_k' --dry-run\n"
+        "  bitlathe quantize model.safetensors -o int4.safetensors --scheme int4 --granularity "
+        "group:32",
         [options](const Context& context) { return quantize_file(*options, context); });
     command.add_option("INPUT", options->input, kInputHelp)->required()->type_name("");
     command
@@ -90,8 +95,13 @@ class Parser {
         ->type_name("PATH");
     command
         .add_option("--scheme", options->scheme,
-                    "One of `bitlathe schemes` (default for GGUF: q4_k_m)")
+                    "One of `bitlathe schemes` (default: q4_k_m for GGUF, otherwise int8)")
         ->type_name("NAME");
+    command
+        .add_option(
+            "--granularity", options->granularity,
+            "What shares a scale in a tensor file: tensor, channel[:AXIS], row or group:N[:AXIS]")
+        ->type_name("KIND");
     command
         .add_option(
             "--override", options->overrides,
@@ -114,6 +124,58 @@ class Parser {
         ->type_name("8GB");
     command.add_flag("--dry-run", options->dry_run,
                      "Print the plan and the exact size; write nothing");
+  }
+
+  void add_dequantize() {
+    const auto input = std::make_shared<std::string>();
+    const auto output = std::make_shared<std::filesystem::path>();
+    CLI::App& command =
+        add_command("dequantize", "Turn quantized tensors back into f32",
+                    "  bitlathe dequantize int4.safetensors -o restored.safetensors\n"
+                    "  bitlathe dequantize model.gguf -o weights.npz",
+                    [input, output](const Context& context) {
+                      return dequantize_file(*input, *output, context);
+                    });
+    command.add_option("INPUT", *input, kInputHelp)->required()->type_name("");
+    command.add_option("-o,--output", *output, "Where to write; the ending picks the format")
+        ->required()
+        ->type_name("PATH");
+  }
+
+  void add_calibrate() {
+    const auto options = std::make_shared<CalibrateFileOptions>();
+    CLI::App& command = add_command(
+        "calibrate", "Gather statistics, and show the range that each method would keep",
+        "  bitlathe calibrate activations.npz --scheme uint8\n"
+        "  bitlathe calibrate batch-*.npy -o statistics.safetensors",
+        [options](const Context& context) { return calibrate_file(*options, context); });
+    command
+        .add_option("INPUT", options->inputs, "Tensor files or saved statistics, merged by name")
+        ->required()
+        ->type_name("");
+    command.add_option("-o,--output", options->output, "Where to save the statistics")
+        ->type_name("PATH");
+    command
+        .add_option("--scheme", options->scheme, "The codes to choose ranges for (default: int8)")
+        ->type_name("NAME");
+    command.add_option("--bins", options->bins, "Bins in each histogram (default: 2048)")
+        ->check(CLI::Range(1, 1 << 20).description(""))
+        ->type_name("N");
+    command.add_flag("--skip-non-finite", options->skip_non_finite,
+                     "Count NaN and infinity and go on, instead of failing");
+  }
+
+  void add_compare() {
+    const auto options = std::make_shared<CompareFilesOptions>();
+    CLI::App& command =
+        add_command("compare", "Measure how far each tensor is from its original",
+                    "  bitlathe compare model.safetensors int4.safetensors\n"
+                    "  bitlathe compare model-f16.gguf model.gguf --json",
+                    [options](const Context& context) { return compare_files(*options, context); });
+    command.add_option("ORIGINAL", options->original, kInputHelp)->required()->type_name("");
+    command.add_option("QUANTIZED", options->quantized, "The same tensors, in any of those forms")
+        ->required()
+        ->type_name("");
   }
 
   void add_inspect() {

@@ -13,3 +13,7 @@ add_test(NAME bitlathe_tests COMMAND bitlathe_tests)
 find_package(llama CONFIG REQUIRED)
 add_executable(llama_logits llama_logits.cpp)
 target_link_libraries(llama_logits PRIVATE llama)
+
+add_executable(tensor_tool tensor_tool.cpp)
+target_link_libraries(tensor_tool PRIVATE bitlathe)
+target_compile_options(tensor_tool PRIVATE -O0)

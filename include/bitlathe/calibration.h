@@ -109,6 +109,11 @@ class CalibrationData {
   /// The parameters for that range. The scheme must be per tensor.
   [[nodiscard]] QuantizationParams params(const RangeMethod& method, const Scheme& scheme) const;
 
+  /// The bytes of a statistics file that holds these alone, and back, losing nothing. files.h saves
+  /// and loads files.
+  [[nodiscard]] std::vector<std::byte> serialize() const;
+  static CalibrationData deserialize(std::span<const std::byte> bytes);
+
   bool operator==(const CalibrationData&) const = default;
 
  private:

@@ -2,6 +2,7 @@
 // reports.
 #pragma once
 
+#include <cstddef>
 #include <filesystem>
 #include <string>
 #include <vector>
@@ -32,10 +33,42 @@ struct QuantizeFileOptions {
   std::string max_memory = {};
   /// Report the plan and write nothing.
   bool dry_run = false;
+  /// As Granularity::parse takes it, for tensor files. Empty picks one to suit each tensor.
+  std::string granularity = {};
 };
 
 Report quantize_file(const QuantizeFileOptions& options,
                      const Context& context = Context::shared());
+
+/// Writes every quantized tensor of `input` as f32.
+Report dequantize_file(const std::string& input, const std::filesystem::path& output,
+                       const Context& context = Context::shared());
+
+struct CompareFilesOptions {
+  std::string original;
+  std::string quantized;
+};
+
+/// How far each tensor is from the one of the same name.
+Report compare_files(const CompareFilesOptions& options,
+                     const Context& context = Context::shared());
+
+struct CalibrateFileOptions {
+  /// Files of tensors, or of saved statistics. What has the same name in several is merged.
+  std::vector<std::string> inputs;
+  /// Where to save the statistics, if anywhere.
+  std::filesystem::path output = {};
+  /// The codes that ranges are chosen for. Empty for int8.
+  std::string scheme = {};
+  /// 0 for as many as saved statistics among the inputs have, or else 2048.
+  std::size_t bins = 0;
+  /// Count NaN and infinity and go on, instead of failing.
+  bool skip_non_finite = false;
+};
+
+/// Each tensor's statistics, and the range that each method would keep.
+Report calibrate_file(const CalibrateFileOptions& options,
+                      const Context& context = Context::shared());
 
 /// What a model file holds, from its header alone.
 Report inspect_file(const std::string& input, const Context& context = Context::shared());

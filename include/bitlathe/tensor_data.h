@@ -209,6 +209,11 @@ class TensorData {
   void assert_within_range(long double low, long double high) const;
   void assert_within_range_inclusive(long double low, long double high) const;
 
+  /// The bytes of a safetensors file that holds this tensor alone, and back. Nothing that ==
+  /// compares is lost. files.h saves and loads files.
+  [[nodiscard]] std::vector<std::byte> serialize() const;
+  static TensorData deserialize(std::span<const std::byte> bytes);
+
   /// The meta and the elements. operator<< prints the elements alone.
   [[nodiscard]] std::string debug_string() const;
 

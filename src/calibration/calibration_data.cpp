@@ -13,6 +13,7 @@
 #include "bitlathe/quantize.h"
 #include "calibration/counting.h"
 #include "calibration/range_search.h"
+#include "calibration/state.h"
 #include "codecs/ranges.h"
 #include "codecs/scales.h"
 #include "core/fail.h"
@@ -282,6 +283,42 @@ QuantizationParams CalibrationData::params(const RangeMethod& method, const Sche
   }
   const Range kept = range(method, scheme);
   return choose_params({&kept, 1}, scheme);
+}
+
+CalibrationState CalibrationAccess::state_of(const CalibrationData& data) {
+  return {data.options_,
+          data.moments_.count,
+          data.skipped_,
+          data.zeros_,
+          data.extremes_,
+          data.moments_.mean,
+          data.moments_.squared_deviations,
+          data.exponent_,
+          data.num_samples() == 0 ? std::vector<std::uint64_t>() : data.grid().counts};
+}
+
+std::optional<CalibrationData> CalibrationAccess::restore(const CalibrationState& state) {
+  const Range range = state.extremes;
+  if (state.options.num_bins == 0 || state.options.num_bins > kMostBins || !is_finite(range) ||
+      range.min > range.max || (state.zeros != 0 && (range.min > 0 || range.max < 0)) ||
+      !std::isfinite(state.mean + state.squared_deviations) || state.squared_deviations < 0) {
+    return std::nullopt;
+  }
+  CalibrationData data(state.options);
+  data.widen(range);
+  const std::int64_t first = cell_of(range.min, data.exponent_);
+  const std::int64_t cells = state.count == 0 ? 0 : cell_of(range.max, data.exponent_) - first + 1;
+  if (data.exponent_ != state.exponent || std::ssize(state.cells) != cells) return std::nullopt;
+  std::optional<std::size_t> total = state.zeros;
+  for (std::int64_t i = 0; i < cells && total; ++i) {
+    data.cells_[(first + i) & (data.cells_.size() - 1)] = state.cells[i];
+    total = checked_add(*total, state.cells[i]);
+  }
+  if (total != state.count) return std::nullopt;
+  data.moments_ = {state.count, state.mean, state.squared_deviations};
+  data.skipped_ = state.skipped;
+  data.zeros_ = state.zeros;
+  return data;
 }
 
 std::ostream& operator<<(std::ostream& out, const Histogram& histogram) {

@@ -67,7 +67,7 @@ void from_integers(const ScaledFormat& format, const std::uint8_t* codes, const 
   });
 }
 
-void to_thresholded(std::span<const float> values, const Scaling& scaling, std::uint8_t* codes) {
+bool to_thresholded(std::span<const float> values, const Scaling& scaling, std::uint8_t* codes) {
   const hn::Repartition<double, DF> wide;
   const hn::Half<DI> narrow;
   const auto round = [&](auto x, auto threshold) HWY_ATTR {
@@ -75,7 +75,7 @@ void to_thresholded(std::span<const float> values, const Scaling& scaling, std::
     const auto exact = hn::Clamp(hn::Mul(hn::Div(x, threshold), limit), hn::Neg(limit), limit);
     return hn::DemoteTo(narrow, hn::Floor(hn::Add(exact, hn::Set(wide, 0.5))));
   };
-  encode_runs(values, scaling, codes, [&](VF x, const LaneParams& params) HWY_ATTR {
+  return encode_runs(values, scaling, codes, [&](VF x, const LaneParams& params) HWY_ATTR {
     const VF threshold =
         hn::IfThenElse(hn::Eq(params.scale, hn::Zero(DF())), hn::Inf(DF()), params.scale);
     const auto low = round(hn::PromoteLowerTo(wide, x), hn::PromoteLowerTo(wide, threshold));
@@ -113,13 +113,13 @@ void decode_integers(const ScaledFormat& format, const std::uint8_t* codes, cons
   HWY_DYNAMIC_DISPATCH(from_integers)(format, codes, scaling, values);
 }
 
-void encode_by_threshold(std::span<const float> values, const Scaling& scaling,
-                         std::uint8_t* codes) {
-  HWY_DYNAMIC_DISPATCH(to_thresholded)(values, scaling, codes);
+bool encode_by_threshold(const ScaledFormat& /*format*/, std::span<const float> values,
+                         const Scaling& scaling, const CodeRule& /*rule*/, std::uint8_t* codes) {
+  return HWY_DYNAMIC_DISPATCH(to_thresholded)(values, scaling, codes);
 }
 
-void decode_by_threshold(const std::uint8_t* codes, const Scaling& scaling,
-                         std::span<float> values) {
+void decode_by_threshold(const ScaledFormat& /*format*/, const std::uint8_t* codes,
+                         const Scaling& scaling, std::span<float> values) {
   HWY_DYNAMIC_DISPATCH(from_thresholded)(codes, scaling, values);
 }
 

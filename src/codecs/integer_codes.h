@@ -18,11 +18,13 @@ template <int Bits>
 inline constexpr ScaledFormat kUnsignedCodes = {Bits, encode_integers, decode_integers, 0,
                                                 (1 << Bits) - 1};
 
-/// The arithmetic of rowwise.h, for finite values, where each scale is a threshold. It divides by
-/// the threshold first, and so sees ties that the rounding of threshold / 127 would hide.
-void encode_by_threshold(std::span<const float> values, const Scaling& scaling,
-                         std::uint8_t* codes);
-void decode_by_threshold(const std::uint8_t* codes, const Scaling& scaling,
-                         std::span<float> values);
+bool encode_by_threshold(const ScaledFormat& format, std::span<const float> values,
+                         const Scaling& scaling, const CodeRule& rule, std::uint8_t* codes);
+void decode_by_threshold(const ScaledFormat& format, const std::uint8_t* codes,
+                         const Scaling& scaling, std::span<float> values);
+
+/// The arithmetic of rowwise.h, where each scale is a threshold. It divides by the threshold first,
+/// and so sees ties that the rounding of threshold / 127 would hide.
+inline constexpr ScaledFormat kThresholdCodes = {8, encode_by_threshold, decode_by_threshold};
 
 }  // namespace bitlathe

@@ -75,11 +75,19 @@ constexpr std::array kUnpack = {Packer<2>::unpack, Packer<3>::unpack, Packer<4>:
 }  // namespace
 
 void pack_codes(int bits, std::span<const std::uint8_t> codes, std::byte* out) {
-  kPack[bits - 2](codes.data(), codes.size(), out);
+  if (bits == 8) {
+    std::memcpy(out, codes.data(), codes.size());
+  } else {
+    kPack[bits - 2](codes.data(), codes.size(), out);
+  }
 }
 
 void unpack_codes(int bits, const std::byte* in, std::span<std::uint8_t> codes) {
-  kUnpack[bits - 2](in, codes.size(), codes.data());
+  if (bits == 8) {
+    std::memcpy(codes.data(), in, codes.size());
+  } else {
+    kUnpack[bits - 2](in, codes.size(), codes.data());
+  }
 }
 
 }  // namespace bitlathe

@@ -8,7 +8,7 @@
 
 namespace bitlathe {
 
-/// For 2 to 7 bits. The codes are a row, or a part that starts at a multiple of 8.
+/// For 2 to 8 bits. The codes are a row, or a part that starts at a multiple of 8.
 void pack_codes(int bits, std::span<const std::uint8_t> codes, std::byte* out);
 void unpack_codes(int bits, const std::byte* in, std::span<std::uint8_t> codes);
 

@@ -90,6 +90,16 @@ void Extremes::merge(const Extremes& other, std::size_t first) {
   }
 }
 
+bool Extremes::read(std::vector<Range>& ranges) const {
+  ranges.resize(size());
+  unsigned not_finite = 0;
+  for (std::size_t i = 0; i < ranges.size(); ++i) {
+    ranges[i] = (*this)[i];
+    not_finite |= is_finite(ranges[i]) ? 0 : 1;
+  }
+  return not_finite == 0;
+}
+
 Range range_of(std::span<const float> values) {
   Extremes extremes;
   extremes.reset(1);

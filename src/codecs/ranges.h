@@ -33,6 +33,9 @@ class Extremes {
     return {value_of(lows_[index]), value_of(highs_[index])};
   }
 
+  /// Every range. Gives false if any is not finite.
+  bool read(std::vector<Range>& ranges) const;
+
  private:
   static float value_of(std::int32_t key) {
     return std::bit_cast<float>(key < 0 ? key ^ INT32_MAX : key) + 0.0F;

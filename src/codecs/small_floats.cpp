@@ -68,7 +68,8 @@ bool to_small_floats(const ScaledFormat& format, std::span<const float> values,
   const VI limit = hn::Set(DI(), std::bit_cast<std::int32_t>(format.largest));
   return with_layout(format, [&]<class Layout>(Layout) HWY_ATTR {
     return encode_runs(values, scaling, codes, [&](VF x, const LaneParams& params) HWY_ATTR {
-      return Layout::encode(hn::Div(x, params.scale), limit);
+      // Adding the zero point, as ONNX does, turns -0 into 0.
+      return Layout::encode(hn::Add(hn::Div(x, params.scale), hn::Zero(DF())), limit);
     });
   });
 }

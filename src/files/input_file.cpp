@@ -34,7 +34,12 @@ InputFile::InputFile(std::filesystem::path path)
   }
 }
 
-InputFile::~InputFile() { ::close(descriptor_); }
+InputFile::InputFile(std::filesystem::path name, std::span<const std::byte> bytes)
+    : path_(std::move(name)), memory_(bytes.data()), size_(bytes.size()) {}
+
+InputFile::~InputFile() {
+  if (descriptor_ >= 0) ::close(descriptor_);
+}
 
 void InputFile::check_opened() {
   struct stat status = {};
@@ -53,6 +58,11 @@ void InputFile::check_opened() {
 }
 
 void InputFile::read(std::size_t offset, std::span<std::byte> out) const {
+  if (descriptor_ < 0) {
+    if (offset > size_ || out.size() > size_ - offset) fail_cut_short(offset + out.size());
+    std::copy_n(memory_ + offset, out.size(), out.data());
+    return;
+  }
   while (!out.empty()) {
     const ssize_t count = ::pread(descriptor_, out.data(), out.size(), static_cast<off_t>(offset));
     if (count < 0 && errno == EINTR) continue;
@@ -86,7 +96,7 @@ std::size_t total_size(std::span<const std::filesystem::path> files) {
 void InputFile::fail_cut_short(std::size_t needed) const {
   fail(ErrorCode::BadFile,
        "{} is cut short: it has {} bytes and needs at least {}; download or copy it again",
-       path_.string(), ::lseek(descriptor_, 0, SEEK_END), needed);
+       path_.string(), descriptor_ < 0 ? off_t(size_) : ::lseek(descriptor_, 0, SEEK_END), needed);
 }
 
 }  // namespace bitlathe

@@ -13,6 +13,8 @@ class InputFile {
  public:
   /// Refuses a Git LFS pointer, which is never what the caller wants.
   explicit InputFile(std::filesystem::path path);
+  /// Bytes in memory, which must outlive this. Messages call them `name`.
+  InputFile(std::filesystem::path name, std::span<const std::byte> bytes);
   ~InputFile();
   InputFile(const InputFile&) = delete;
   InputFile& operator=(const InputFile&) = delete;
@@ -35,6 +37,7 @@ class InputFile {
 
   std::filesystem::path path_;
   int descriptor_ = -1;
+  const std::byte* memory_ = nullptr;
   std::size_t size_ = 0;
 };
 

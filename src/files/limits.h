@@ -26,6 +26,11 @@ inline constexpr std::size_t kGgufTensorNameBytes = 63;
 inline constexpr std::size_t kSafetensorsHeaderBytes = 100'000'000;
 inline constexpr std::size_t kSafetensorsRank = 32;
 
+/// NumPy's own limit on dimensions, and a hundred times the header that it reads by default.
+inline constexpr std::size_t kNpyRank = 64;
+inline constexpr std::size_t kNpyHeaderBytes = 1'000'000;
+inline constexpr std::size_t kZipDirectoryBytes = 128 * kMiB;
+
 /// Any JSON or text file of a checkpoint.
 inline constexpr std::size_t kJsonBytes = 128 * kMiB;
 inline constexpr std::size_t kJsonDepth = 64;

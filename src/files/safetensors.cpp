@@ -65,8 +65,8 @@ std::string read_header(const InputFile& file) {
   return std::string(cursor.take(cursor.number<std::uint64_t>()));
 }
 
-SafetensorsModel read_one_file(const fs::path& path) {
-  const auto file = std::make_shared<const InputFile>(path);
+SafetensorsModel read_one_file(const std::shared_ptr<const InputFile>& file) {
+  const fs::path& path = file->path();
   const std::string text = read_header(*file);
   const Json header = Json::parse(text, "the header of " + path.string());
   const std::vector<Json::Member> members = header.members();
@@ -129,7 +129,7 @@ SafetensorsModel read_shards(const fs::path& index) {
       fail(ErrorCode::BadFile, "{} is missing; it is one of {} shards, so download it to there",
            path.string(), names.size());
     }
-    SafetensorsModel shard = read_one_file(path);
+    SafetensorsModel shard = read_one_file(std::make_shared<const InputFile>(path));
     model.metadata.merge(shard.metadata);
     std::ranges::move(shard.tensors, std::back_inserter(model.tensors));
     model.files.push_back(path);
@@ -173,7 +173,12 @@ fs::path weights_in(const fs::path& folder) {
 
 SafetensorsModel read_safetensors(const fs::path& path) {
   const fs::path file = is_folder(path) ? weights_in(path) : path;
-  return has_ending(file, ".json") ? read_shards(file) : read_one_file(file);
+  return has_ending(file, ".json") ? read_shards(file)
+                                   : read_one_file(std::make_shared<const InputFile>(file));
+}
+
+SafetensorsModel read_safetensors(std::span<const std::byte> bytes) {
+  return read_one_file(std::make_shared<const InputFile>("the serialized data", bytes));
 }
 
 std::vector<std::string> safetensors_shard_names(const fs::path& index) {

@@ -30,6 +30,8 @@ struct SafetensorsModel {
 
 /// Takes one file, an index (`.json`), or a folder that holds either. Checks every header whole.
 SafetensorsModel read_safetensors(const std::filesystem::path& path);
+/// One file's bytes, which must outlive the result.
+SafetensorsModel read_safetensors(std::span<const std::byte> bytes);
 
 /// The files that an index names, sorted. None is absolute or leads out of the index's folder.
 std::vector<std::string> safetensors_shard_names(const std::filesystem::path& index);

@@ -11,6 +11,8 @@
 
 namespace bitlathe {
 
+struct StoredParams;
+
 /// A tensor whose bytes stay where they are until they are asked for, a range at a time.
 struct StoredTensor {
   /// Fills `out` from byte `offset` of the tensor's row-major form, in meta's dtype. Ranges start
@@ -22,6 +24,8 @@ struct StoredTensor {
   Reader read;
   /// Reading fewer rows than this at a time is slow, as for a tensor that is stored transposed.
   std::size_t rows_per_read = 1;
+  /// For scaled codes. They stay in the file too, so `meta` is without them.
+  std::shared_ptr<const StoredParams> params = nullptr;
 };
 
 /// Reads a tensor that lies in one piece from byte `start` of `file`.

@@ -9,6 +9,7 @@
 
 #include "codecs/codec.h"
 #include "core/fail.h"
+#include "files/decoded.h"
 #include "files/safetensors.h"
 #include "models/model_config.h"
 #include "models/rearranged.h"

@@ -128,21 +128,6 @@ class Transposer {
 
 }  // namespace
 
-StoredTensor as_f32(StoredTensor source) {
-  const Codec& codec = codec_of(source.meta.dtype());
-  if (codec.dtype == DType::F32) return source;
-  source.meta = TensorMeta::from_shape(source.meta.shape(), DType::F32);
-  source.read = [read = std::move(source.read), &codec](std::size_t offset,
-                                                        std::span<std::byte> out) {
-    std::vector<float> values(out.size() / sizeof(float));
-    std::vector<std::byte> stored(codec.row_bytes(values.size()));
-    read(codec.row_bytes(offset / sizeof(float)), stored);
-    codec.decode(stored.data(), values);
-    std::ranges::copy(std::as_bytes(std::span(values)), out.begin());
-  };
-  return source;
-}
-
 StoredTensor with_paired_rows(StoredTensor source, std::size_t head_size) {
   const std::size_t row_bytes = source.meta.byte_size() / source.meta.shape()[0];
   source.read = [read = std::move(source.read), row_bytes, head_size](std::size_t offset,

@@ -8,9 +8,6 @@
 
 namespace bitlathe {
 
-/// A tensor of floats, as F32.
-StoredTensor as_f32(StoredTensor source);
-
 /// Within each run of `head_size` rows (or of a vector's values), row 2j is the source's row j, and
 /// row 2j + 1 its row j + head_size / 2.
 StoredTensor with_paired_rows(StoredTensor source, std::size_t head_size);

@@ -3,23 +3,18 @@
 #include <algorithm>
 
 #include "codecs/codec.h"
+#include "core/parallel.h"
 #include "core/sizes.h"
 
 namespace bitlathe {
-namespace {
 
-// A multiple of every block's length.
-constexpr std::size_t kChunkValues = std::size_t{1} << 17;
-
-}  // namespace
-
-void Chunks::add(const StoredTensor& tensor) {
+void Chunks::add(const StoredTensor& tensor, std::size_t rows_together) {
   const std::size_t values = tensor.meta.numel();
   const std::size_t row = tensor.meta.row_length();
-  Cut cut{size_, row, kChunkValues};
+  Cut cut{size_, row, kValues};
   if (values != 0) {
-    if (row <= kChunkValues)
-      cut = {size_, values, std::max(kChunkValues / row, tensor.rows_per_read) * row};
+    const std::size_t rows = round_up(std::max(kValues / row, tensor.rows_per_read), rows_together);
+    if (row <= kValues) cut = {size_, values, rows * row};
     size_ += values / cut.boundary * divide_up(cut.boundary, cut.chunk_values);
   }
   cuts_.push_back(cut);
@@ -41,6 +36,25 @@ std::span<std::byte> read_chunk(const StoredTensor& tensor, const Chunk& chunk,
   const std::span<std::byte> bytes = grown(buffer, codec.row_bytes(chunk.count));
   tensor.read(codec.row_bytes(chunk.first), bytes);
   return bytes;
+}
+
+std::span<float> read_chunk(const StoredTensor& tensor, const Chunk& chunk,
+                            std::vector<float>& buffer) {
+  const std::span<float> values = grown(buffer, chunk.count);
+  tensor.read(chunk.first * sizeof(float), std::as_writable_bytes(values));
+  return values;
+}
+
+void stream_chunks(const Chunks& chunks, std::string_view stage, const Context& context,
+                   const ChunkStage& work, const ChunkStage& finish) {
+  Progress progress{stage, 0, chunks.total_values()};
+  ordered_pipeline(
+      context, chunks.size(), [&](std::size_t item, std::size_t slot) { work(chunks[item], slot); },
+      [&](std::size_t item, std::size_t slot) {
+        finish(chunks[item], slot);
+        progress.done += chunks[item].count;
+        report_progress(context, progress);
+      });
 }
 
 }  // namespace bitlathe

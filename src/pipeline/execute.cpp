@@ -9,6 +9,7 @@
 #include "core/fail.h"
 #include "core/parallel.h"
 #include "pipeline/chunks.h"
+#include "pipeline/scaled_transcoder.h"
 
 namespace bitlathe {
 namespace {
@@ -48,7 +49,7 @@ class Transcoder {
     const std::span<std::byte> stored = read_chunk(*tensor.source, chunk, stored_);
     result_ = tensor.copied() ? stored : grown(encoded_, to.row_bytes(chunk.count));
     measures_ = {};
-    if (from.decode == nullptr) return;
+    if (from.decode == nullptr || tensor.unchecked) return;
     if (!tensor.encoded.empty()) InputFile(tensor.encoded).read(to.row_bytes(chunk.first), result_);
 
     for (std::size_t done = 0; done < chunk.count;) {
@@ -116,27 +117,36 @@ void require_finite(std::span<const StoredTensor> tensors, const Context& contex
 
 std::vector<ErrorMeasures> execute(const Plan& plan, OutputFile& output, const Context& context) {
   Chunks chunks;
-  for (const PlannedTensor& tensor : plan.tensors) chunks.add(*tensor.source);
+  std::vector<std::optional<ScaledTarget>> targets(plan.tensors.size());
+  for (std::size_t i = 0; i < targets.size(); ++i) {
+    if (plan.tensors[i].scales) targets[i].emplace(plan.tensors[i]);
+    chunks.add(*plan.tensors[i].source, targets[i] ? targets[i]->rows_together() : 1);
+  }
   output.reserve(plan.file_size);
   output.write(0, plan.header);
+  ScaledTarget::prepare(targets, output, context);
 
   std::vector<ErrorMeasures> measures(plan.tensors.size());
   std::vector<Transcoder> transcoders(pipeline_slots(context));
-  Progress progress{"quantizing", 0, chunks.total_values()};
-  const auto work = [&](std::size_t item, std::size_t slot) {
-    const Chunk chunk = chunks[item];
-    transcoders[slot].run(plan.tensors[chunk.tensor], chunk);
+  std::vector<ScaledTranscoder> scaled(pipeline_slots(context));
+  const auto work = [&](const Chunk& chunk, std::size_t slot) {
+    if (const auto& target = targets[chunk.tensor]) {
+      scaled[slot].run(*target, chunk, output);
+    } else {
+      transcoders[slot].run(plan.tensors[chunk.tensor], chunk);
+    }
   };
-  const auto finish = [&](std::size_t item, std::size_t slot) {
-    const Chunk chunk = chunks[item];
+  const auto finish = [&](const Chunk& chunk, std::size_t slot) {
     const PlannedTensor& tensor = plan.tensors[chunk.tensor];
+    if (tensor.scales) {
+      measures[chunk.tensor].merge(scaled[slot].measures());
+      return;
+    }
     output.write(tensor.offset + codec_of(tensor.dtype).row_bytes(chunk.first),
                  transcoders[slot].result());
     measures[chunk.tensor].merge(transcoders[slot].measures());
-    progress.done += chunk.count;
-    report_progress(context, progress);
   };
-  ordered_pipeline(context, chunks.size(), work, finish);
+  stream_chunks(chunks, "quantizing", context, work, finish);
   return measures;
 }
 

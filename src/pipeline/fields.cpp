@@ -30,6 +30,11 @@ Field bits_per_weight_field(std::size_t bytes, std::size_t weights) {
   return field;
 }
 
+Field seconds_field(std::chrono::steady_clock::time_point start) {
+  const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+  return {"seconds", "time", elapsed.count(), Unit::Seconds};
+}
+
 void append(Record& record, const Record& more) {
   record.insert(record.end(), more.begin(), more.end());
 }
@@ -40,7 +45,8 @@ Record error_fields(const ErrorMeasures& measures) {
           {"rmse", "", measures.rmse()},
           {"max_error", "", measures.max_error()},
           {"l1_loss", "", measures.l1_loss()},
-          {"cosine", "", measures.cosine()}};
+          {"cosine", "", measures.cosine()},
+          {"share_clipped", "", measures.share_clipped(), Unit::Share}};
 }
 
 void TypeTotals::add(DType dtype, std::size_t weights, std::size_t bytes) {

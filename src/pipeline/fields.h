@@ -1,6 +1,7 @@
 // The fields that several commands report, so that each has one key, label and unit everywhere.
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <map>
 #include <span>
@@ -19,6 +20,9 @@ Field bytes_field(std::string key, std::string label, std::size_t bytes);
 Field type_field(std::string key, std::string label, DType dtype);
 Field shape_field(const Shape& shape);
 Field bits_per_weight_field(std::size_t bytes, std::size_t weights);
+
+/// The time since `start`.
+Field seconds_field(std::chrono::steady_clock::time_point start);
 
 void append(Record& record, const Record& more);
 

@@ -73,17 +73,6 @@ void attach_importance(const Imatrix& imatrix, Plan& plan) {
       missing.size(), missing.front()));
 }
 
-void warn_of_requantizing(Plan& plan) {
-  const auto count = std::ranges::count_if(plan.tensors, [](const PlannedTensor& tensor) {
-    return !tensor.copied() && codec_of(tensor.source->meta.dtype()).kind == CodecKind::Block;
-  });
-  if (count == 0) return;
-  plan.warnings.push_back(
-      fmt::format("{} tensors are already quantized; the loss reported here comes on top of "
-                  "theirs, so start from the model in f16, bf16 or f32 if you can",
-                  count));
-}
-
 void lay_out(const GgufMetadata& metadata, Plan& plan) {
   std::vector<StoredTensor> written;
   written.reserve(plan.tensors.size());

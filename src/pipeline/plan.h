@@ -3,12 +3,20 @@
 
 #include <cstddef>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "files/stored_params.h"
 #include "files/stored_tensor.h"
 
 namespace bitlathe {
+
+/// How a tensor of a scaled type is quantized, and where its parameters go.
+struct PlannedScales {
+  Scheme scheme;
+  Parts<std::size_t> offsets = {};
+};
 
 struct PlannedTensor {
   const StoredTensor* source;
@@ -24,8 +32,14 @@ struct PlannedTensor {
   /// Where it lies in the output, and its length there.
   std::size_t offset = 0;
   std::size_t bytes = 0;
+  std::optional<PlannedScales> scales = {};
+  /// The type in the input, where `source` is that tensor decoded.
+  std::optional<DType> decoded_from = {};
+  /// A copy that is not looked at, and so may hold NaN and infinity.
+  bool unchecked = false;
 
   [[nodiscard]] bool copied() const { return dtype == source->meta.dtype(); }
+  [[nodiscard]] DType source_type() const { return decoded_from.value_or(source->meta.dtype()); }
 };
 
 struct Plan {
@@ -36,5 +50,8 @@ struct Plan {
   std::size_t file_size = 0;
   std::vector<std::string> warnings = {};
 };
+
+/// Adds a warning if tensors that are already quantized are to be quantized again.
+void warn_of_requantizing(Plan& plan);
 
 }  // namespace bitlathe

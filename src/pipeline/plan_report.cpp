@@ -24,9 +24,11 @@ std::int64_t extra_bytes(const PlannedTensor& tensor) {
 Record tensor_record(const PlannedTensor& tensor) {
   return {text_field("name", "tensor", tensor.source->name),
           shape_field(tensor.source->meta.shape()),
-          type_field("source_type", "from", tensor.source->meta.dtype()),
+          type_field("source_type", "from", tensor.source_type()),
           type_field("type", "to", tensor.dtype),
           type_field("wanted_type", "", tensor.wanted),
+          text_field("scheme", "",
+                     tensor.scales ? tensor.scales->scheme.name() : dtype_name(tensor.dtype)),
           bytes_field("bytes", "size", tensor.bytes),
           {"extra_bytes", "", extra_bytes(tensor), Unit::Bytes},
           text_field("reason", "why", tensor.reason)};

@@ -2,21 +2,28 @@
 
 #include "bitlathe/commands.h"
 #include "core/fail.h"
-#include "core/text.h"
+#include "pipeline/fields.h"
 #include "pipeline/gguf_quantize.h"
+#include "pipeline/tensor_file_commands.h"
 
 namespace bitlathe {
 
 Report quantize_file(const QuantizeFileOptions& options, const Context& context) {
   const auto start = std::chrono::steady_clock::now();
-  if (lower_case(options.output.extension().string()) != ".gguf") {
+  const std::optional<Container> container = container_for(options.output);
+  if (!container) {
     fail(ErrorCode::InvalidArgument,
-         "the output's ending picks its format, and \"{}\" should end in .gguf",
+         "the output's ending picks its format, and \"{}\" should end in .gguf, .safetensors, .npz "
+         "or .npy",
          options.output.string());
   }
-  Report report = quantize_to_gguf(options, context);
-  const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-  report.summary.push_back({"seconds", "time", elapsed.count(), Unit::Seconds});
+  if (container == Container::Gguf && !options.granularity.empty()) {
+    fail(ErrorCode::InvalidArgument, "GGUF's types fix their own blocks; leave out --granularity");
+  }
+  Report report = container == Container::Gguf
+                      ? quantize_to_gguf(options, context)
+                      : quantize_to_tensor_file(options, *container, context);
+  report.summary.push_back(seconds_field(start));
   return report;
 }
 

@@ -3,6 +3,7 @@
 #include "models/presets.h"
 #include "pipeline/fields.h"
 #include "pipeline/gguf_plan.h"
+#include "pipeline/tensor_file_plan.h"
 
 namespace bitlathe {
 
@@ -22,7 +23,7 @@ Report list_schemes() {
          bits_per_weight_field(codec.block_bytes, codec.block_values),
          count_field("block_values", "rows are multiples of", codec.block_values)});
   }
-  return {.command = "schemes", .tables = {presets, types}};
+  return {.command = "schemes", .tables = {presets, types, tensor_scheme_table()}};
 }
 
 }  // namespace bitlathe

@@ -24,21 +24,6 @@ constexpr std::size_t kLongestFusedUnit = std::size_t{1} << 16;
   fail(ErrorCode::InvalidArgument, "the tensor changed while it was being quantized");
 }
 
-void widen(const ScaleLayout& layout, Tile tile, std::span<const float> values, Extremes& extremes,
-           std::size_t first_scale) {
-  layout.for_each_segment(tile, [&](const Segment& segment) {
-    extremes.widen(values.subspan(segment.offset, segment.count), segment.run,
-                   segment.first_scale - first_scale);
-  });
-}
-
-/// Gives false if any is not finite.
-bool read_ranges(const Extremes& extremes, std::vector<Range>& ranges) {
-  ranges.resize(extremes.size());
-  for (std::size_t i = 0; i < ranges.size(); ++i) ranges[i] = extremes[i];
-  return std::ranges::all_of(ranges, is_finite);
-}
-
 class TileEncoder {
  public:
   TileEncoder(const TensorData& tensor, const Scheme& scheme, const ScaleLayout& layout,
@@ -59,22 +44,18 @@ class TileEncoder {
     const std::span<const float> values = reader_.values(tile);
     const auto [first, end] = layout_.scales_of(tile);
     extremes_.reset(end - first);
-    widen(layout_, tile, values, extremes_, first);
-    if (!read_ranges(extremes_, ranges_)) refuse_values(tensor_, codec_.dtype);
+    widen_ranges(layout_, tile, values.data(), extremes_, first);
+    if (!extremes_.read(ranges_)) refuse_values(tensor_, codec_.dtype);
     chooser.choose(ranges_, params, first);
     encode(tile, values, params);
   }
 
  private:
   void encode(Tile tile, std::span<const float> values, const QuantizationParams& params) {
-    const ScaledFormat& format = *codec_.scaled;
-    std::uint8_t* codes = writer_.start(tile);
-    layout_.for_each_segment(tile, [&](const Segment& segment) {
-      if (!format.encode(format, values.subspan(segment.offset, segment.count),
-                         scaling_of(params, segment, scales_), rule_, codes + segment.offset)) {
-        refuse_values(tensor_, codec_.dtype);
-      }
-    });
+    const ScaleWindow window = {*codec_.scaled, layout_, params};
+    if (!window.encode(tile, values.data(), rule_, writer_.start(tile))) {
+      refuse_values(tensor_, codec_.dtype);
+    }
     writer_.finish(tile);
   }
 
@@ -84,7 +65,6 @@ class TileEncoder {
   const ScaleLayout& layout_;
   TileReader reader_;
   CodeWriter writer_;
-  Scratch<float> scales_;
   Extremes extremes_;
   std::vector<Range> ranges_;
 };
@@ -127,7 +107,7 @@ void encode_whole(const TensorData& tensor, const Codec& codec, std::byte* out,
       const std::span<const float> values = reader.values(tile);
       if (find_unencodable(values, codec.largest))
         refuse_values(tensor, codec.dtype, codec.largest);
-      codec.encode({values}, out + byte_offset(codec, tensor.meta().row_length(), tile));
+      codec.encode({values}, out + byte_offset(codec, tensor.meta().row_length(), tile.begin));
     };
   });
 }
@@ -174,13 +154,13 @@ std::vector<Range> find_ranges(const TensorData& tensor, const Granularity& gran
     extremes.reset(end_scale - first_scale);
     TileReader reader(tensor);
     for (std::size_t i = begin; i < end; ++i) {
-      widen(layout, tiles[i], reader.values(tiles[i]), extremes, first_scale);
+      widen_ranges(layout, tiles[i], reader.values(tiles[i]).data(), extremes, first_scale);
     }
     const std::scoped_lock lock(merging);
     all.merge(extremes, first_scale);
   });
   std::vector<Range> ranges;
-  if (!read_ranges(all, ranges)) check_values(tensor, FLT_MAX, "find ranges to quantize");
+  if (!all.read(ranges)) check_values(tensor, FLT_MAX, "find ranges to quantize");
   return ranges;
 }
 

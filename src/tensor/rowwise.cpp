@@ -59,11 +59,8 @@ void restore(const Shape& shape, std::span<float> values, std::span<const std::i
   const QuantizationParams thresholds = thresholds_of(ranges);
   const auto* in = reinterpret_cast<const std::uint8_t*>(codes.data());
   parallel_for(context, values.size(), kPieceValues, [&](std::size_t begin, std::size_t end) {
-    Scratch<float> unused;
-    layout.for_each_segment({begin, end - begin}, [&](const Segment& segment) {
-      decode_by_threshold(in + begin + segment.offset, scaling_of(thresholds, segment, unused),
-                          values.subspan(begin + segment.offset, segment.count));
-    });
+    ScaleWindow{kThresholdCodes, layout, thresholds}.decode({begin, end - begin}, in + begin,
+                                                            &values[begin]);
   });
 }
 
@@ -74,11 +71,12 @@ float find_max(std::span<const float> values) { return extremes_of(values).max; 
 float find_min(std::span<const float> values) { return extremes_of(values).min; }
 
 std::int8_t quantize(float value, Range range) {
-  if (!std::isfinite(value))
-    fail(ErrorCode::NonFinite, "cannot quantize {}; it must be finite", value);
+  const QuantizationParams threshold = thresholds_of({&range, 1});
   std::uint8_t code = 0;
-  encode_by_threshold({&value, 1}, {thresholds_of({&range, 1}).scales.data(), nullptr, nullptr, 1},
-                      &code);
+  if (!ScaleWindow{kThresholdCodes, ScaleLayout({}, {}), threshold}.encode({0, 1}, &value, {},
+                                                                           &code)) {
+    fail(ErrorCode::NonFinite, "cannot quantize {}; it must be finite", value);
+  }
   return static_cast<std::int8_t>(code);
 }
 
@@ -123,14 +121,11 @@ std::vector<Range> quantize(const TensorData& tensor, std::span<std::int8_t> cod
   std::vector<Range> ranges = find_ranges(tensor, rows, context);
   const QuantizationParams thresholds = thresholds_of(ranges);
   auto* out = reinterpret_cast<std::uint8_t*>(codes.data());
+  const ScaleWindow window = {kThresholdCodes, layout, thresholds};
   for_each_tile(context, Tiles(tensor.meta()), [&] {
-    return [&, reader = TileReader(tensor), unused = Scratch<float>()](Tile tile) mutable {
-      const std::span<const float> values = reader.values(tile);
-      layout.for_each_segment(tile, [&](const Segment& segment) {
-        encode_by_threshold(values.subspan(segment.offset, segment.count),
-                            scaling_of(thresholds, segment, unused),
-                            out + tile.begin + segment.offset);
-      });
+    return [&, reader = TileReader(tensor)](Tile tile) mutable {
+      // Finding the ranges has shown every value to be finite.
+      static_cast<void>(window.encode(tile, reader.values(tile).data(), {}, out + tile.begin));
     };
   });
   return ranges;

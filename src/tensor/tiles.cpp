@@ -6,7 +6,6 @@
 #include <cstring>
 
 #include "codecs/floats.h"
-#include "codecs/packing.h"
 #include "core/fail.h"
 #include "tensor/elements.h"
 
@@ -49,39 +48,7 @@ void copy_strided(std::size_t size, const std::byte* from, std::size_t from_stri
   }
 }
 
-/// Calls `visit(offset in the tile, count, byte in the tensor)` on stretches with no padding
-/// inside.
-template <class Visit>
-void for_each_packed_stretch(const Codec& codec, std::size_t row_length, Tile tile, Visit visit) {
-  const std::size_t length = row_length % codec.block_values == 0 ? tile.count : row_length;
-  for (std::size_t offset = 0; offset < tile.count; offset += length) {
-    const Tile part = {tile.begin + offset, std::min(length, tile.count - offset)};
-    visit(offset, part.count, byte_offset(codec, row_length, part));
-  }
-}
-
 }  // namespace
-
-Scaling scaling_of(const QuantizationParams& params, const Segment& segment,
-                   Scratch<float>& divided) {
-  const auto part = [&](const auto& list) {
-    return list.empty() ? nullptr : list.data() + segment.first_scale;
-  };
-  Scaling scaling = {part(params.scales), part(params.zero_points), part(params.offsets),
-                     segment.run};
-  if (const float divisor = params.scale_divisor; divisor != 1) {
-    const std::span<float> scales = divided.take(divide_up(segment.count, segment.run));
-    for (std::size_t i = 0; i < scales.size(); ++i) scales[i] = scaling.scales[i] / divisor;
-    scaling.scales = scales.data();
-  }
-  return scaling;
-}
-
-std::size_t byte_offset(const Codec& codec, std::size_t row_length, Tile tile) {
-  if (codec.block_values == 1) return tile.begin * codec.block_bytes;
-  return tile.begin / row_length * codec.row_bytes(row_length) +
-         codec.row_bytes(tile.begin % row_length);
-}
 
 void gather(const TensorMeta& meta, const std::byte* storage, Tile tile, std::byte* out) {
   const std::size_t size = codec_of(meta.dtype()).block_bytes;
@@ -108,7 +75,7 @@ TileReader::TileReader(const TensorData& tensor)
 const std::byte* TileReader::bytes(Tile tile) {
   if (contiguous_) {
     return storage_ + meta_.storage_offset() * codec_.block_bytes +
-           byte_offset(codec_, meta_.row_length(), tile);
+           byte_offset(codec_, meta_.row_length(), tile.begin);
   }
   std::byte* gathered = gathered_.take(tile.count * codec_.block_bytes).data();
   gather(meta_, storage_, tile, gathered);
@@ -117,11 +84,9 @@ const std::byte* TileReader::bytes(Tile tile) {
 
 const std::uint8_t* TileReader::codes(Tile tile) {
   if (codec_.block_values == 1) return reinterpret_cast<const std::uint8_t*>(bytes(tile));
-  const std::span<std::uint8_t> codes = codes_.take(tile.count);
-  for_each_packed_stretch(codec_, meta_.row_length(), tile, [&](auto offset, auto count, auto at) {
-    unpack_codes(codec_.scaled->bits, storage_ + at, codes.subspan(offset, count));
-  });
-  return codes.data();
+  std::uint8_t* codes = codes_.take(tile.count).data();
+  unpack_tile(codec_, meta_.row_length(), tile, bytes(tile), codes);
+  return codes;
 }
 
 std::span<const float> TileReader::values(Tile tile) {
@@ -142,13 +107,8 @@ void TileReader::values_into(Tile tile, float* out) {
     convert_elements(meta_.dtype(), bytes(tile), tile.count, DType::F32,
                      reinterpret_cast<std::byte*>(out));
   } else if (const ScaledFormat* format = codec_.scaled) {
-    static const QuantizationParams unscaled = {{1}};
-    const QuantizationParams& params = meta_.quantization() ? *meta_.quantization() : unscaled;
-    const std::uint8_t* unpacked = codes(tile);
-    layout_.for_each_segment(tile, [&](const Segment& segment) {
-      format->decode(*format, unpacked + segment.offset, scaling_of(params, segment, scales_),
-                     values.subspan(segment.offset, segment.count));
-    });
+    ScaleWindow{*format, layout_, params_or_unit(meta_.quantization())}.decode(tile, codes(tile),
+                                                                               out);
   } else {
     fail(ErrorCode::Unsupported,
          "{} cannot be decoded; `bitlathe schemes` lists the types that can", codec_.name);
@@ -162,10 +122,8 @@ std::uint8_t* CodeWriter::start(Tile tile) {
 
 void CodeWriter::finish(Tile tile) {
   if (codec_.block_values == 1) return;
-  const std::span<const std::uint8_t> codes = codes_.take(tile.count);
-  for_each_packed_stretch(codec_, row_length_, tile, [&](auto offset, auto count, auto at) {
-    pack_codes(codec_.scaled->bits, codes.subspan(offset, count), out_ + at);
-  });
+  pack_tile(codec_, row_length_, tile, codes_.take(tile.count).data(),
+            out_ + byte_offset(codec_, row_length_, tile.begin));
 }
 
 void check_values(const TensorData& tensor, float largest, std::string_view action) {
@@ -184,6 +142,11 @@ void check_values(const TensorData& tensor, float largest, std::string_view acti
     fail(ErrorCode::NonFinite, "cannot {}: element {} is {} as f32; values must be finite", action,
          index, values[*bad]);
   }
+}
+
+const QuantizationParams& params_or_unit(const std::optional<QuantizationParams>& params) {
+  static const QuantizationParams unit = {{1}};
+  return params ? *params : unit;
 }
 
 void check_is_float(const TensorData& tensor, std::string_view operation) {

@@ -15,6 +15,7 @@
 #include "core/parallel.h"
 #include "core/sizes.h"
 #include "tensor/scale_layout.h"
+#include "tensor/scaled_tiles.h"
 
 namespace bitlathe {
 
@@ -79,13 +80,6 @@ class Scratch {
   std::size_t capacity_ = 0;
 };
 
-/// The parameters of a segment, with any divisor applied.
-Scaling scaling_of(const QuantizationParams& params, const Segment& segment,
-                   Scratch<float>& divided);
-
-/// Where a tile starts in a contiguous tensor with rows of `row_length`.
-std::size_t byte_offset(const Codec& codec, std::size_t row_length, Tile tile);
-
 /// Copies elements of whole bytes between a tensor's storage and their row-major order.
 void gather(const TensorMeta& meta, const std::byte* storage, Tile tile, std::byte* out);
 void scatter(const TensorMeta& meta, const std::byte* in, Tile tile, std::byte* storage);
@@ -111,7 +105,6 @@ class TileReader {
   Scratch<std::byte> gathered_;
   Scratch<std::uint8_t> codes_;
   Scratch<float> values_;
-  Scratch<float> scales_;
 };
 
 /// Writes the codes of a scaled format into a contiguous tensor.
@@ -134,6 +127,9 @@ class CodeWriter {
 /// Throws for the tensor's first value that is NaN, infinite or above `largest`, if it has one.
 /// `action` is what could not be done, such as "quantize to f16".
 void check_values(const TensorData& tensor, float largest, std::string_view action);
+
+/// What a tensor of a scaled format has, or for a small float without any, a scale of 1.
+const QuantizationParams& params_or_unit(const std::optional<QuantizationParams>& params);
 
 /// Throws TypeMismatch unless the tensor holds plain floats.
 void check_is_float(const TensorData& tensor, std::string_view operation);

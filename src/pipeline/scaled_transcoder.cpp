@@ -1,0 +1,129 @@
+#include "pipeline/scaled_transcoder.h"
+
+#include <utility>
+
+#include "bitlathe/quantize.h"
+#include "core/parallel.h"
+#include "files/decoded.h"
+#include "pipeline/execute.h"
+#include "tensor/scaled_tiles.h"
+
+namespace bitlathe {
+namespace {
+
+/// A chunk grows to this many values to keep rows that share scales together.
+constexpr std::size_t kLongestUnit = 4 * Chunks::kValues;
+
+/// Finds the ranges of the scales that a chunk touches, and gives the first of those scales.
+std::size_t find_extremes(const StoredTensor& tensor, const ScaleLayout& layout, const Chunk& chunk,
+                          std::span<const float> values, Extremes& extremes) {
+  require_encodable(tensor, chunk.first, values, codec_of(DType::F32));
+  const Tile tile = {chunk.first, chunk.count};
+  const auto [first, end] = layout.scales_of(tile);
+  extremes.reset(end - first);
+  widen_ranges(layout, tile, values.data(), extremes, first);
+  return first;
+}
+
+}  // namespace
+
+ScaledTarget::ScaledTarget(const PlannedTensor& tensor)
+    : tensor_(tensor),
+      values_(as_f32(*tensor.source)),
+      layout_(values_.meta.shape(), scheme().granularity),
+      chooser_(scheme()) {
+  const std::size_t row = values_.meta.row_length();
+  const Granularity& granularity = scheme().granularity;
+  const bool cuts_between_groups = granularity.kind == Granularity::Kind::Group &&
+                                   layout_.unit() == row && layout_.scale_shape().back() != row &&
+                                   Chunks::kValues % granularity.group_size == 0;
+  if (row <= Chunks::kValues && layout_.unit() <= kLongestUnit) {
+    rows_together_ = layout_.unit() / row;
+  } else if (!cuts_between_groups) {
+    shared_.emplace();
+  }
+}
+
+void ScaledTarget::write(const QuantizationParams& params, std::size_t first,
+                         OutputFile& output) const {
+  write_params(tensor_.dtype, params, first, tensor_.scales->offsets,
+               std::bind_front(&OutputFile::write, &output));
+}
+
+void ScaledTarget::prepare(std::span<std::optional<ScaledTarget>> targets, OutputFile& output,
+                           const Context& context) {
+  Chunks chunks;
+  std::vector<ScaledTarget*> passed;
+  std::vector<ScaleLayout> layouts;
+  for (std::optional<ScaledTarget>& target : targets) {
+    if (!target) continue;
+    // NVFP4's groups choose their own scales, but under a divisor for the whole tensor.
+    const bool has_divisor = scaled_format_of(target->scheme()).scale_kind == ScaleKind::Fp8;
+    if (!target->shared_ && !has_divisor) continue;
+    chunks.add(target->values_);
+    passed.push_back(&*target);
+    layouts.push_back(target->shared_ ? target->layout_
+                                      : ScaleLayout(target->values_.meta.shape(), {}));
+  }
+  struct Slot {
+    std::vector<float> values;
+    Extremes extremes;
+    std::size_t first = 0;
+  };
+  std::vector<Slot> slots(pipeline_slots(context));
+  const auto work = [&](const Chunk& chunk, std::size_t index) {
+    Slot& slot = slots[index];
+    const StoredTensor& tensor = passed[chunk.tensor]->values_;
+    slot.first = find_extremes(tensor, layouts[chunk.tensor], chunk,
+                               read_chunk(tensor, chunk, slot.values), slot.extremes);
+  };
+  Extremes all;
+  std::vector<Range> ranges;
+  const auto finish = [&](const Chunk& chunk, std::size_t index) {
+    ScaledTarget& target = *passed[chunk.tensor];
+    if (chunk.first == 0) all.reset(layouts[chunk.tensor].scale_count());
+    all.merge(slots[index].extremes, slots[index].first);
+    if (chunk.first + chunk.count != target.values_.meta.numel()) return;
+    all.read(ranges);
+    if (target.shared_) {
+      target.shared_ = choose_params(ranges, target.scheme());
+      target.write(*target.shared_, 0, output);
+    } else {
+      target.chooser_ = ScaleChooser(target.scheme(), largest_magnitude(ranges[0]));
+    }
+  };
+  stream_chunks(chunks, "finding ranges", context, work, finish);
+}
+
+void ScaledTranscoder::run(const ScaledTarget& target, const Chunk& chunk, OutputFile& output) {
+  const std::span<const float> values = read_chunk(target.values_, chunk, values_);
+  std::size_t first = 0;
+  QuantizationParams own;
+  if (!target.shared_) {
+    first = find_extremes(target.values_, target.layout_, chunk, values, extremes_);
+    extremes_.read(ranges_);
+    own = target.chooser_.blank(ranges_.size());
+    target.chooser_.choose(ranges_, own, 0);
+    target.write(own, first, output);
+  }
+  const Codec& codec = codec_of(target.tensor_.dtype);
+  const ScaleWindow window = {*codec.scaled, target.layout_, target.shared_ ? *target.shared_ : own,
+                              first};
+  const Tile tile = {chunk.first, chunk.count};
+  std::uint8_t* codes = grown(codes_, chunk.count).data();
+  if (!window.encode(tile, values.data(), code_rule_of(target.scheme()), codes)) {
+    require_encodable(target.values_, chunk.first, values, codec);
+  }
+  const std::size_t row = target.values_.meta.row_length();
+  const std::span<std::byte> packed = grown(packed_, byte_count(codec, row, tile));
+  pack_tile(codec, row, tile, codes, packed.data());
+  output.write(target.tensor_.offset + byte_offset(codec, row, chunk.first), packed);
+
+  const std::span<float> restored = grown(restored_, chunk.count);
+  window.decode(tile, codes, restored.data());
+  measures_ = {};
+  measures_.add(values, restored);
+  measures_.add_clipped(window.count_clipped(tile, values.data(), restored.data()));
+}
+
+}  // namespace bitlathe

@@ -1,0 +1,63 @@
+// Streaming a tensor into a scaled type. A chunk that shares no scale with another chooses its own.
+// Otherwise a first pass over the tensor finds every range, and the parameters stay in memory.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "bitlathe/error_measures.h"
+#include "codecs/ranges.h"
+#include "codecs/scales.h"
+#include "files/output_file.h"
+#include "pipeline/chunks.h"
+#include "pipeline/plan.h"
+#include "tensor/scale_layout.h"
+
+namespace bitlathe {
+
+/// What all the chunks of one tensor share.
+class ScaledTarget {
+ public:
+  explicit ScaledTarget(const PlannedTensor& tensor);
+
+  /// Runs the first pass of those that need one, and writes the parameters that it settles.
+  static void prepare(std::span<std::optional<ScaledTarget>> targets, OutputFile& output,
+                      const Context& context);
+
+  /// For Chunks::add.
+  [[nodiscard]] std::size_t rows_together() const { return rows_together_; }
+
+ private:
+  friend class ScaledTranscoder;
+
+  [[nodiscard]] const Scheme& scheme() const { return tensor_.scales->scheme; }
+  void write(const QuantizationParams& params, std::size_t first, OutputFile& output) const;
+
+  const PlannedTensor& tensor_;
+  StoredTensor values_;
+  ScaleLayout layout_;
+  ScaleChooser chooser_;
+  std::size_t rows_together_ = 1;
+  /// Set if chunks share scales, and filled by the first pass.
+  std::optional<QuantizationParams> shared_;
+};
+
+/// One chunk on its way from the input to the output.
+class ScaledTranscoder {
+ public:
+  void run(const ScaledTarget& target, const Chunk& chunk, OutputFile& output);
+  [[nodiscard]] const ErrorMeasures& measures() const { return measures_; }
+
+ private:
+  std::vector<float> values_;
+  std::vector<float> restored_;
+  std::vector<std::uint8_t> codes_;
+  std::vector<std::byte> packed_;
+  Extremes extremes_;
+  std::vector<Range> ranges_;
+  ErrorMeasures measures_;
+};
+
+}  // namespace bitlathe
