@@ -147,10 +147,12 @@ class Parser {
     CLI::App& command = add_command(
         "calibrate", "Gather statistics, and show the range that each method would keep",
         "  bitlathe calibrate activations.npz --scheme uint8\n"
+        "  bitlathe calibrate model-f16.gguf --data text.txt -o imatrix.gguf\n"
         "  bitlathe calibrate batch-*.npy -o statistics.safetensors",
         [options](const Context& context) { return calibrate_file(*options, context); });
     command
-        .add_option("INPUT", options->inputs, "Tensor files or saved statistics, merged by name")
+        .add_option("INPUT", options->inputs,
+                    "Tensor files or saved statistics, merged by name; or a model")
         ->required()
         ->type_name("");
     command.add_option("-o,--output", options->output, "Where to save the statistics")
@@ -163,19 +165,27 @@ class Parser {
         ->type_name("N");
     command.add_flag("--skip-non-finite", options->skip_non_finite,
                      "Count NaN and infinity and go on, instead of failing");
+    command
+        .add_option("--data", options->data,
+                    "What to run INPUT on, if it is a model; a language model gives an imatrix")
+        ->type_name("PATH|auto");
+    add_tokens(command, options->tokens);
   }
 
   void add_compare() {
     const auto options = std::make_shared<CompareFilesOptions>();
-    CLI::App& command =
-        add_command("compare", "Measure how far each tensor is from its original",
-                    "  bitlathe compare model.safetensors int4.safetensors\n"
-                    "  bitlathe compare model-f16.gguf model.gguf --json",
-                    [options](const Context& context) { return compare_files(*options, context); });
+    CLI::App& command = add_command(
+        "compare", "Measure how far a model's tensors and outputs are from the original's",
+        "  bitlathe compare model.safetensors int4.safetensors\n"
+        "  bitlathe compare model-f16.gguf model.gguf --data text.txt",
+        [options](const Context& context) { return compare_files(*options, context); });
     command.add_option("ORIGINAL", options->original, kInputHelp)->required()->type_name("");
     command.add_option("QUANTIZED", options->quantized, "The same tensors, in any of those forms")
         ->required()
         ->type_name("");
+    command.add_option("--data", options->data, "What to run both models on")
+        ->type_name("PATH|auto");
+    add_tokens(command, options->tokens);
   }
 
   void add_inspect() {

@@ -9,7 +9,7 @@ import gguf
 import llama_cpp
 import numpy as np
 import pytest
-from generated import TEXT, write_llama_gguf
+from generated import TEXT, write_checkpoint, write_llama_gguf
 
 
 def correlate(arrays):
@@ -114,6 +114,39 @@ def test_calibration_loses_less_than_stock_at_its_size(
     ]
 
 
+def test_compare_agrees_with_llama_perplexity(bitlathe, model, unseen, tmp_path):
+    quantized = tmp_path / "q3.gguf"
+    bitlathe("quantize", model, "-o", quantized, "--scheme", "q3_k_s")
+    ours = bitlathe("compare", model, quantized, "--data", unseen, "--tokens", 1024)
+    stock = stock_comparison(model, quantized, unseen)
+    expected = {
+        "Mean +KLD": [ours["kl_divergence"], ours["kl_standard_error"]],
+        "99.0% +KLD": [ours["kl_p99"]],
+        "Maximum KLD": [ours["kl_max"]],
+        "Median +KLD": [ours["kl_median"]],
+        r"Mean PPL\(Q\)": [ours["perplexity"]],
+        r"Mean PPL\(base\)": [ours["original_perplexity"]],
+        "Same top p": [100 * ours["top_token_agreement"]],
+    }
+    for label, values in expected.items():
+        assert values == pytest.approx(stock(label)[: len(values)], rel=0.01), label
+    assert (
+        bitlathe("compare", model, model, "--data", unseen, "--tokens", 512)["kl_divergence"] == 0
+    )
+
+
+@pytest.mark.parametrize("kind", ["model", "experts"])
+def test_calibrate_writes_the_imatrix_of_llama_imatrix(bitlathe, request, text, tmp_path, kind):
+    model, ours = request.getfixturevalue(kind), tmp_path / "ours.gguf"
+    bitlathe("calibrate", model, "--data", text, "--tokens", 2048, "-o", ours)
+    stock = stock_imatrix(model, text, tmp_path / "stock.gguf")
+    found, expected = ({t.name: t.data for t in gguf.GGUFReader(f).tensors} for f in (ours, stock))
+    assert found.keys() == expected.keys()
+    for name, values in expected.items():
+        np.testing.assert_allclose(found[name].ravel(), values.ravel(), rtol=0.02, err_msg=name)
+    llama_cpp.run("llama-quantize", "--imatrix", ours, model, tmp_path / "q.gguf", "q4_0")
+
+
 def test_experts_that_were_never_reached_are_counted_and_still_rounded(calibrated, experts):
     report, output = calibrated(experts, "--scheme", "q4_0")
     assert (report["expert_matrices_reached"], report["expert_matrices"]) == (24, 30)
@@ -138,6 +171,14 @@ def test_the_models_own_text_is_the_same_every_time(bitlathe, calibrated, model,
         for name in ("out.gguf", "plain.gguf")
     )
     assert own < 0.7 * plain
+
+
+def test_a_checkpoint_is_calibrated_and_compared_directly(bitlathe, calibrated, text, tmp_path):
+    checkpoint = write_checkpoint(tmp_path / "checkpoint", "gpt2", max_position_embeddings=128)
+    report, output = calibrated(checkpoint, "--scheme", "q4_0")
+    compared = bitlathe("compare", checkpoint, output, "--data", text, "--tokens", 512)
+    assert 0 < compared["kl_divergence"] < 2 * report["kl_divergence"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoint", "out.gguf"]
 
 
 def test_a_size_is_filled_and_beats_the_preset_of_that_size(calibrated, model):

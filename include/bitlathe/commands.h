@@ -47,9 +47,13 @@ Report dequantize_file(const std::string& input, const std::filesystem::path& ou
 struct CompareFilesOptions {
   std::string original;
   std::string quantized;
+  /// If it is given, both models are run on it: a file of text, or "auto".
+  std::string data = {};
+  /// How much of that text to use; 0 for 16,384.
+  std::size_t tokens = 0;
 };
 
-/// How far each tensor is from the one of the same name.
+/// How far each tensor is from the one of the same name and, given data, how the outputs differ.
 Report compare_files(const CompareFilesOptions& options,
                      const Context& context = Context::shared());
 
@@ -64,9 +68,14 @@ struct CalibrateFileOptions {
   std::size_t bins = 0;
   /// Count NaN and infinity and go on, instead of failing.
   bool skip_non_finite = false;
+  /// If it is given, the one input is a model, which is run on it: a file of text, or "auto".
+  std::string data = {};
+  /// How much of that text to use; 0 for 16,384.
+  std::size_t tokens = 0;
 };
 
-/// Each tensor's statistics, and the range that each method would keep.
+/// Each tensor's statistics, and the range that each method would keep. For a language model
+/// and data, an imatrix.
 Report calibrate_file(const CalibrateFileOptions& options,
                       const Context& context = Context::shared());
 

@@ -13,6 +13,11 @@
 namespace bitlathe {
 namespace {
 
+struct TextRequest {
+  std::string source;
+  std::size_t tokens;
+};
+
 /// A model opened, loaded, and given its text.
 struct ModelAndText {
   /// Each copy gets room for `companions` more of its size.
@@ -41,8 +46,16 @@ struct ModelAndText {
 
 }  // namespace
 
-Report calibrate_language_model(const std::string& input, const TextRequest& text,
-                                const std::filesystem::path& output, const Context& context) {
+Report calibrate_language_model(const CalibrateFileOptions& options, const Context& context) {
+  if (options.inputs.size() != 1 || options.output.empty() || !options.scheme.empty() ||
+      options.bins != 0) {
+    fail(ErrorCode::InvalidArgument,
+         "calibrating a language model takes one model and -o IMATRIX.gguf, and neither --scheme "
+         "nor --bins");
+  }
+  const std::string& input = options.inputs.front();
+  const std::filesystem::path& output = options.output;
+  const TextRequest text{options.data, options.tokens};
   const std::filesystem::path text_path = text.source;
   refuse_to_replace({&text_path, 1}, output);
   OutputFile file(output);
@@ -76,11 +89,11 @@ Report calibrate_language_model(const std::string& input, const TextRequest& tex
   return report;
 }
 
-Record compare_language_models(const std::string& original, const std::string& quantized,
-                               const TextRequest& text, const Context& context) {
-  const RunnableFile file(open_language_model(quantized, context),
+void compare_language_models(const CompareFilesOptions& options, const Context& context,
+                             Report& report) {
+  const RunnableFile file(open_language_model(options.quantized, context),
                           std::filesystem::temp_directory_path(), context);
-  const ModelAndText run(original, text, 1, context);
+  const ModelAndText run(options.original, {options.data, options.tokens}, 1, context);
   const ModelPool other(file.path(), context, run.pool.size());
   const std::string sample = "Both must cut this text, 1234 naïve words, alike.\n";
   if (other[0].vocabulary_size() != run.pool[0].vocabulary_size() ||
@@ -89,9 +102,12 @@ Record compare_language_models(const std::string& original, const std::string& q
     fail(ErrorCode::ShapeMismatch,
          "{} and {} have different tokenizers or context lengths; compare a model with its own "
          "quantized form",
-         original, quantized);
+         options.original, options.quantized);
   }
-  return compare_predictions(run.pool, other, run.chunks, context);
+  report.summary.push_back(text_field("data", "run on", options.data));
+  append(report.summary, compare_predictions(run.pool, other, run.chunks, context));
+  // Hundreds of weight errors would bury the figures that matter more.
+  report.tables.front().title.clear();
 }
 
 }  // namespace bitlathe

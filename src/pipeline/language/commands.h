@@ -1,27 +1,15 @@
-// `calibrate` and `compare` on language models.
+// `calibrate` and `compare` on language models and text.
 #pragma once
 
-#include <cstddef>
-#include <filesystem>
-#include <string>
-
-#include "bitlathe/context.h"
-#include "bitlathe/report.h"
+#include "bitlathe/commands.h"
 
 namespace bitlathe {
 
-/// Text to run a model on: a file, or "auto". With 0 tokens, the default number.
-struct TextRequest {
-  std::string source;
-  std::size_t tokens;
-};
-
 /// Writes an imatrix.
-Report calibrate_language_model(const std::string& input, const TextRequest& text,
-                                const std::filesystem::path& output, const Context& context);
+Report calibrate_language_model(const CalibrateFileOptions& options, const Context& context);
 
-/// How the predictions differ.
-Record compare_language_models(const std::string& original, const std::string& quantized,
-                               const TextRequest& text, const Context& context);
+/// Adds how the predictions differ to the report on the two models' tensors.
+void compare_language_models(const CompareFilesOptions& options, const Context& context,
+                             Report& report);
 
 }  // namespace bitlathe
