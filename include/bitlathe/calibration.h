@@ -130,7 +130,9 @@ class CalibrationData {
 
   [[nodiscard]] Range extremes() const;
   void widen(Range range);
-  void add_finite(std::span<const float> values, Range range);
+  void add_tiles(const TensorData& tensor, std::size_t first, std::size_t end);
+  /// The range must hold them already.
+  void add_finite(std::span<const float> values);
   /// The occupied part of the grid, without the zeros.
   [[nodiscard]] Histogram grid() const;
 

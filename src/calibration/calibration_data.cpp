@@ -35,8 +35,11 @@ std::int64_t cell_of(float value, int exponent) {
 
 /// The finest grid that holds the range. It never gets finer as the range grows.
 int exponent_for(Range range, std::size_t cells) {
-  const float largest = largest_magnitude(range);
-  int exponent = std::max(largest == 0 ? INT32_MIN : std::ilogb(largest) - 29, kLowestExponent);
+  const auto binade = [](double x) { return x == 0 ? kLowestExponent : std::ilogb(x); };
+  // Cells are numbered within 31 bits, and none can be narrower than the range's share.
+  int exponent = std::max({binade(largest_magnitude(range)) - 29,
+                           binade((double{range.max} - range.min) / static_cast<double>(cells)),
+                           kLowestExponent});
   while (
       std::cmp_greater_equal(cell_of(range.max, exponent) - cell_of(range.min, exponent), cells)) {
     ++exponent;
@@ -124,14 +127,37 @@ void CalibrationData::widen(Range range) {
   extremes_ = range;
 }
 
-void CalibrationData::add_finite(std::span<const float> values, Range range) {
+void CalibrationData::add_finite(std::span<const float> values) {
   if (values.empty()) return;
-  widen(range);
   zeros_ += count_in_cells(values, std::ldexp(1.0F, -exponent_), cells_);
   // Around one of the values, the squares lose no more digits than the count has.
   const auto [sum, squares] = sum_deviations(values, values[0]);
   const double shift = sum / static_cast<double>(values.size());
   moments_.merge({values.size(), values[0] + shift, std::max(squares - sum * shift, 0.0)});
+}
+
+void CalibrationData::add_tiles(const TensorData& tensor, std::size_t first, std::size_t end) {
+  const Tiles tiles(tensor.meta());
+  TileReader reader(tensor);
+  // The range comes first, so that the grid changes once, and not at all if the batch is refused.
+  Extremes extremes;
+  extremes.reset(1);
+  for (std::size_t i = first; i < end; ++i) extremes.widen(reader.values(tiles[i]), kTileValues, 0);
+  if (is_finite(extremes[0])) {
+    widen(extremes[0]);
+    for (std::size_t i = first; i < end; ++i) add_finite(reader.values(tiles[i]));
+    return;
+  }
+  if (options_.non_finite == NonFinite::Refuse) check_values(tensor, FLT_MAX, "calibrate");
+  std::vector<float> finite;
+  for (std::size_t i = first; i < end; ++i) {
+    finite.clear();
+    std::ranges::copy_if(reader.values(tiles[i]), std::back_inserter(finite),
+                         [](float value) { return std::isfinite(value); });
+    skipped_ += tiles[i].count - finite.size();
+    if (!finite.empty()) widen(range_of(finite));
+    add_finite(finite);
+  }
 }
 
 void CalibrationData::update(std::span<const float> values, const Context& context) {
@@ -141,39 +167,20 @@ void CalibrationData::update(std::span<const float> values, const Context& conte
 void CalibrationData::update(const TensorData& tensor, const Context& context) {
   const Tiles tiles(tensor.meta());
   // A piece has a grid of its own, so it must be long enough to pay for that.
-  const std::size_t per_piece = 2 * std::max(tiles.per_piece(), cells_.size() / 256);
-  const auto count_piece = [&](std::size_t piece) {
-    CalibrationData data(options_);
-    TileReader reader(tensor);
-    std::vector<float> finite;
-    const std::size_t end = std::min(tiles.size(), (piece + 1) * per_piece);
-    for (std::size_t i = piece * per_piece; i < end; ++i) {
-      const std::span<const float> values = reader.values(tiles[i]);
-      if (const Range range = range_of(values); is_finite(range)) {
-        data.add_finite(values, range);
-        continue;
-      }
-      if (options_.non_finite == NonFinite::Refuse) check_values(tensor, FLT_MAX, "calibrate");
-      finite.clear();
-      std::ranges::copy_if(values, std::back_inserter(finite),
-                           [](float value) { return std::isfinite(value); });
-      data.skipped_ += values.size() - finite.size();
-      data.add_finite(finite, range_of(finite));
-    }
-    return data;
-  };
-  const std::size_t pieces = divide_up(tiles.size(), per_piece);
-  if (pieces <= 1) {
+  const std::size_t per_piece = std::max(2 * kPieceValues, 32 * cells_.size()) / kTileValues;
+  if (tiles.size() <= per_piece) {
     throw_if_cancelled(context);
-    merge(count_piece(0));
+    if (tiles.size() != 0) add_tiles(tensor, 0, tiles.size());
     return;
   }
   CalibrationData batch(options_);
   std::vector<std::optional<CalibrationData>> slots(pipeline_slots(context));
-  ordered_pipeline(
-      context, pieces,
-      [&](std::size_t piece, std::size_t slot) { slots[slot] = count_piece(piece); },
-      [&](std::size_t, std::size_t slot) { batch.merge(*slots[slot]); });
+  const auto count = [&](std::size_t piece, std::size_t slot) {
+    slots[slot].emplace(options_).add_tiles(tensor, piece * per_piece,
+                                            std::min(tiles.size(), (piece + 1) * per_piece));
+  };
+  ordered_pipeline(context, divide_up(tiles.size(), per_piece), count,
+                   [&](std::size_t, std::size_t slot) { batch.merge(*slots[slot]); });
   merge(batch);
 }
 

@@ -54,13 +54,25 @@ void widen_f16(const std::byte* in, std::size_t count, float* out) {
 
 // With integers, because DemoteTo does not promise how it rounds to bf16.
 void narrow_to_bf16(const float* in, std::size_t count, std::byte* out) {
-  convert_all(DF(), DHalf(), in, count, out, [](VF x) HWY_ATTR {
-    const DI di;
+  const DI di;
+  const auto rounded = [&](VF x) HWY_ATTR {
     const VI bits = hn::BitCast(di, x);
     const VI odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(di, 1));
-    const VI rounded = hn::Add(bits, hn::Add(odd, hn::Set(di, 0x7FFF)));
-    const VI quiet_nan = hn::Or(bits, hn::Set(di, 0x00400000));
-    const VI chosen = hn::IfThenElse(hn::RebindMask(di, hn::IsNaN(x)), quiet_nan, rounded);
+    return hn::Add(bits, hn::Add(odd, hn::Set(di, 0x7FFF)));
+  };
+  // Two vectors at a time, as far as there is no NaN, which rounding could turn into a number.
+  std::size_t i = 0;
+  for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
+    const VF low = hn::LoadU(DF(), in + i);
+    const VF high = hn::LoadU(DF(), in + i + kLanes);
+    if (!hn::AllFalse(DF(), hn::IsEitherNaN(low, high))) break;
+    const VS both = hn::OrderedDemote2To(DS(), hn::ShiftRight<16>(rounded(low)),
+                                         hn::ShiftRight<16>(rounded(high)));
+    hn::StoreU(hn::BitCast(DB(), both), DB(), reinterpret_cast<std::uint8_t*>(out + 2 * i));
+  }
+  convert_all(DF(), DHalf(), in + i, count - i, out + 2 * i, [&](VF x) HWY_ATTR {
+    const VI quiet_nan = hn::Or(hn::BitCast(di, x), hn::Set(di, 0x00400000));
+    const VI chosen = hn::IfThenElse(hn::RebindMask(di, hn::IsNaN(x)), quiet_nan, rounded(x));
     return hn::BitCast(DHalf(),
                        hn::DemoteTo(hn::Rebind<std::int16_t, DF>(), hn::ShiftRight<16>(chosen)));
   });

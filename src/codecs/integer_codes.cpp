@@ -17,8 +17,8 @@ namespace {
 /// bits of the sum.
 constexpr float kRounder = 0x1.8p23F;
 
-bool to_integers(const ScaledFormat& format, std::span<const float> values, const Scaling& scaling,
-                 const CodeRule& rule, std::uint8_t* codes) {
+HWY_FLATTEN bool to_integers(const ScaledFormat& format, std::span<const float> values,
+                             const Scaling& scaling, const CodeRule& rule, std::uint8_t* codes) {
   const DF d;
   const VF rounder = hn::Set(d, kRounder);
   const VF lowest = hn::Set(d, kRounder + static_cast<float>(rule.lowest));
@@ -49,8 +49,8 @@ bool to_integers(const ScaledFormat& format, std::span<const float> values, cons
   });
 }
 
-void from_integers(const ScaledFormat& format, const std::uint8_t* codes, const Scaling& scaling,
-                   std::span<float> values) {
+HWY_FLATTEN void from_integers(const ScaledFormat& format, const std::uint8_t* codes,
+                               const Scaling& scaling, std::span<float> values) {
   // Flipping the sign bit of a signed code gives its distance from the lowest.
   const VI sign_bit = hn::Set(DI(), -format.lowest);
   const auto scaled = [&](VCode code, const LaneParams& params) HWY_ATTR {
@@ -67,7 +67,8 @@ void from_integers(const ScaledFormat& format, const std::uint8_t* codes, const 
   });
 }
 
-bool to_thresholded(std::span<const float> values, const Scaling& scaling, std::uint8_t* codes) {
+HWY_FLATTEN bool to_thresholded(std::span<const float> values, const Scaling& scaling,
+                                std::uint8_t* codes) {
   const hn::Repartition<double, DF> wide;
   const hn::Half<DI> narrow;
   const auto round = [&](auto x, auto threshold) HWY_ATTR {
@@ -84,7 +85,8 @@ bool to_thresholded(std::span<const float> values, const Scaling& scaling, std::
   });
 }
 
-void from_thresholded(const std::uint8_t* codes, const Scaling& scaling, std::span<float> values) {
+HWY_FLATTEN void from_thresholded(const std::uint8_t* codes, const Scaling& scaling,
+                                  std::span<float> values) {
   decode_runs(codes, scaling, values, [](VCode code, const LaneParams& params) HWY_ATTR {
     const VI steps = hn::PromoteTo(DI(), hn::BitCast(hn::RebindToSigned<DCode>(), code));
     return hn::Mul(hn::Div(hn::ConvertTo(DF(), steps), hn::Set(DF(), 127)), params.scale);

@@ -11,7 +11,8 @@ HWY_BEFORE_NAMESPACE();
 namespace bitlathe::HWY_NAMESPACE {
 namespace {
 
-bool to_nf4(std::span<const float> values, const Scaling& scaling, std::uint8_t* codes) {
+HWY_FLATTEN bool to_nf4(std::span<const float> values, const Scaling& scaling,
+                        std::uint8_t* codes) {
   return encode_runs(values, scaling, codes, [](VF x, const LaneParams& params) HWY_ATTR {
     const VF unit = hn::Div(x, params.scale);
     VI code = hn::Zero(DI());
@@ -36,7 +37,8 @@ HWY_INLINE VF level_of(D d, VI code) {
   }
 }
 
-void from_nf4(const std::uint8_t* codes, const Scaling& scaling, std::span<float> values) {
+HWY_FLATTEN void from_nf4(const std::uint8_t* codes, const Scaling& scaling,
+                          std::span<float> values) {
   decode_runs(codes, scaling, values, [](VCode code, const LaneParams& params) HWY_ATTR {
     return hn::Mul(level_of(DF(), hn::PromoteTo(DI(), code)), params.scale);
   });

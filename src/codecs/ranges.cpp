@@ -58,8 +58,8 @@ HWY_INLINE void widen_one(const float* values, std::size_t count, std::int32_t& 
   high = std::max(high, hn::ReduceMax(di, hn::Max(key_of(signed_largest), nearest_zero)));
 }
 
-void widen_runs(const float* values, std::size_t count, std::size_t run, std::int32_t* lows,
-                std::int32_t* highs) {
+HWY_FLATTEN void widen_runs(const float* values, std::size_t count, std::size_t run,
+                            std::int32_t* lows, std::int32_t* highs) {
   if (run == 1) {
     widen_each(values, count, lows, highs);
     return;

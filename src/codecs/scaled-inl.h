@@ -1,4 +1,5 @@
 // The loops that every scaled format runs. A format supplies the arithmetic for one vector.
+// Functions that use them are HWY_FLATTEN, or GCC leaves calls to the lambdas in the loops.
 #if defined(BITLATHE_CODECS_SCALED_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef BITLATHE_CODECS_SCALED_INL_H
 #undef BITLATHE_CODECS_SCALED_INL_H
@@ -49,21 +50,49 @@ HWY_INLINE void for_each_run(std::size_t count, const Scaling scaling, Body body
   }
 }
 
+// AVX2 narrows within each half of a vector. Putting four vectors in order once, at the end, saves
+// two slow shuffles.
+template <class D, class V>
+HWY_INLINE hn::Vec<D> narrow_pair(D d, V first, V second) {
+  if constexpr (HWY_TARGET == HWY_AVX2) return hn::ReorderDemote2To(d, first, second);
+  return hn::OrderedDemote2To(d, first, second);
+}
+
+/// For bytes that come from two rounds of narrow_pair.
+HWY_INLINE VB in_order(VB bytes) {
+#if HWY_TARGET == HWY_AVX2
+  constexpr std::int32_t kOrder[] = {0, 4, 1, 5, 2, 6, 3, 7};
+  return hn::BitCast(
+      DB(), hn::TableLookupLanes(hn::BitCast(DI(), bytes), hn::SetTableIndices(DI(), kOrder)));
+#else
+  return bytes;
+#endif
+}
+
+/// Asks for the values a tile ahead, so that memory works while this tile is being computed.
+HWY_INLINE void prefetch_ahead(const float* values) {
+  constexpr std::size_t kAheadBytes = 16384;
+  for (std::size_t line = 0; line < 4 * kLanes * sizeof(float); line += 64) {
+    __builtin_prefetch(reinterpret_cast<const char*>(values) + kAheadBytes + line, 0, 2);
+  }
+}
+
 /// Narrows `code_at(i, n)`, whose lanes are 0..255, into codes [begin, end).
 template <class CodeAt>
-HWY_INLINE void store_codes(std::size_t begin, std::size_t end, std::uint8_t* codes,
-                            CodeAt code_at) {
+HWY_INLINE void store_codes(const float* values, std::size_t begin, std::size_t end,
+                            std::uint8_t* codes, CodeAt code_at) {
+  const auto pair_at = [&](std::size_t i) HWY_ATTR {
+    return narrow_pair(DS(), code_at(i, kLanes), code_at(i + kLanes, kLanes));
+  };
   std::size_t i = begin;
   for (; i + 4 * kLanes <= end; i += 4 * kLanes) {
-    const VS low = hn::OrderedDemote2To(DS(), code_at(i, kLanes), code_at(i + kLanes, kLanes));
-    const VS high = hn::OrderedDemote2To(DS(), code_at(i + 2 * kLanes, kLanes),
-                                         code_at(i + 3 * kLanes, kLanes));
-    hn::StoreU(hn::OrderedDemote2To(DB(), low, high), DB(), codes + i);
+    prefetch_ahead(values + i);
+    hn::StoreU(in_order(narrow_pair(DB(), pair_at(i), pair_at(i + 2 * kLanes))), DB(), codes + i);
   }
-  for (; i < end; i += kLanes) {
-    const std::size_t n = std::min(kLanes, end - i);
-    hn::StoreN(hn::DemoteTo(DCode(), code_at(i, n)), DCode(), codes + i, n);
+  for (; i + kLanes <= end; i += kLanes) {
+    hn::StoreU(hn::DemoteTo(DCode(), code_at(i, kLanes)), DCode(), codes + i);
   }
+  if (i < end) hn::StoreN(hn::DemoteTo(DCode(), code_at(i, end - i)), DCode(), codes + i, end - i);
 }
 
 /// Stores `value_at(i, n)` as values [begin, end).
@@ -87,7 +116,7 @@ HWY_INLINE bool encode_runs(std::span<const float> values, const Scaling& scalin
   // x - x has no bits set unless x is NaN or infinite.
   VF non_finite = hn::Zero(DF());
   for_each_run(values.size(), scaling, [&](auto begin, auto end, auto params_at) HWY_ATTR {
-    store_codes(begin, end, codes, [&](std::size_t i, std::size_t n) HWY_ATTR {
+    store_codes(values.data(), begin, end, codes, [&](std::size_t i, std::size_t n) HWY_ATTR {
       const VF x = hn::LoadN(DF(), values.data() + i, n);
       non_finite = hn::Or(non_finite, hn::Sub(x, x));
       return code_of(x, params_at(i, n));

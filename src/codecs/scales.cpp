@@ -157,10 +157,13 @@ void ScaleChooser::choose(std::span<const Range> ranges, QuantizationParams& par
   }
 }
 
-bool can_store_scale(const ScaledFormat& format, float scale) {
-  if (format.scale_kind == ScaleKind::Fp8) return scale == nearest_e4m3(scale);
-  return format.scale_kind == ScaleKind::Float || scale == binade_of(scale) ||
-         scale == kSmallestPowerOfTwo;
+std::optional<float> find_unstorable(const ScaledFormat& format, std::span<const float> scales) {
+  if (format.scale_kind == ScaleKind::Float) return std::nullopt;
+  const auto found = std::ranges::find_if(scales, [&](float scale) {
+    if (format.scale_kind == ScaleKind::Fp8) return scale != nearest_e4m3(scale);
+    return scale != binade_of(scale) && scale != kSmallestPowerOfTwo;
+  });
+  return found == scales.end() ? std::nullopt : std::optional(*found);
 }
 
 }  // namespace bitlathe

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -39,7 +40,7 @@ class ScaleChooser {
   float divisor_ = 1;
 };
 
-/// Whether a finite scale above zero is one that the format can store.
-bool can_store_scale(const ScaledFormat& format, float scale);
+/// Of finite scales above zero, the first that the format cannot store.
+std::optional<float> find_unstorable(const ScaledFormat& format, std::span<const float> scales);
 
 }  // namespace bitlathe

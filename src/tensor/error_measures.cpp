@@ -18,30 +18,35 @@ HWY_BEFORE_NAMESPACE();
 namespace bitlathe::HWY_NAMESPACE {
 namespace {
 
-/// Value i goes to running sum i % kSums whatever the vector width, so all targets agree.
-constexpr std::size_t kSums = 16;
-constexpr std::size_t kVectors = kSums / kLanes;
+/// Value i goes to running sum i % kSums whatever the vector width, so all targets agree. More
+/// sums would not fit in AVX2's registers.
+constexpr std::size_t kSums = 8;
+using DSums = hn::CappedTag<float, kSums>;
+using VSums = hn::Vec<DSums>;
+constexpr std::size_t kWidth = hn::MaxLanes(DSums());
+constexpr std::size_t kVectors = kSums / kWidth;
 
-HWY_INLINE double total(const VF* vectors) {
+HWY_INLINE double total(const VSums* vectors) {
   HWY_ALIGN float sums[kSums];
-  for (std::size_t v = 0; v < kVectors; ++v) hn::Store(vectors[v], DF(), sums + v * kLanes);
+  for (std::size_t v = 0; v < kVectors; ++v) hn::Store(vectors[v], DSums(), sums + v * kWidth);
   std::array<double, 4> quarters = {};
   for (std::size_t i = 0; i < kSums; ++i) quarters[i % 4] += sums[i];
   return (quarters[0] + quarters[1]) + (quarters[2] + quarters[3]);
 }
 
 /// The sums of |x|, |x - y|, x², y² and (x - y)², then the largest |x - y|.
-std::array<double, 6> sum_errors(const float* original, const float* restored, std::size_t count) {
-  const DF d;
-  VF sums[5][kVectors];
+HWY_FLATTEN std::array<double, 6> sum_errors(const float* original, const float* restored,
+                                             std::size_t count) {
+  const DSums d;
+  VSums sums[5][kVectors];
   for (auto& sum : sums) std::ranges::fill(sum, hn::Zero(d));
-  VF largest = hn::Zero(d);
+  VSums largest = hn::Zero(d);
   const auto add = [&](const float* xs, const float* ys) HWY_ATTR {
-    VF worst = hn::Zero(d);
+    VSums worst = hn::Zero(d);
     for (std::size_t v = 0; v < kVectors; ++v) {
-      const VF x = hn::LoadU(d, xs + v * kLanes);
-      const VF y = hn::LoadU(d, ys + v * kLanes);
-      const VF error = hn::AbsDiff(x, y);
+      const VSums x = hn::LoadU(d, xs + v * kWidth);
+      const VSums y = hn::LoadU(d, ys + v * kWidth);
+      const VSums error = hn::AbsDiff(x, y);
       sums[0][v] = hn::Add(sums[0][v], hn::Abs(x));
       sums[1][v] = hn::Add(sums[1][v], error);
       sums[2][v] = hn::Add(sums[2][v], hn::Mul(x, x));

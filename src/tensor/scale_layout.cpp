@@ -96,13 +96,10 @@ void check_stored_params(DType dtype, const QuantizationParams& params) {
            format.highest);
     }
   }
-  if (format.scale_kind == ScaleKind::Float) return;
-  for (const float scale : params.scales) {
-    if (!can_store_scale(format, scale)) {
-      fail(ErrorCode::InvalidQuantizationScale, "a scale is {}; those of {} are {}", scale,
-           codec.name,
-           format.scale_kind == ScaleKind::Fp8 ? "fp8_e4m3 numbers" : "powers of two from 2^-127");
-    }
+  if (const auto scale = find_unstorable(format, params.scales)) {
+    fail(ErrorCode::InvalidQuantizationScale, "a scale is {}; those of {} are {}", *scale,
+         codec.name,
+         format.scale_kind == ScaleKind::Fp8 ? "fp8_e4m3 numbers" : "powers of two from 2^-127");
   }
 }
 

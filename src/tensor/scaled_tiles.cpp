@@ -1,9 +1,9 @@
 #include "tensor/scaled_tiles.h"
 
 #include <algorithm>
-#include <cmath>
 #include <vector>
 
+#include "codecs/clipping.h"
 #include "codecs/packing.h"
 
 namespace bitlathe {
@@ -58,23 +58,9 @@ void ScaleWindow::decode(Tile tile, const std::uint8_t* codes, float* values) co
 
 std::size_t ScaleWindow::count_clipped(Tile tile, const float* original,
                                        const float* restored) const {
-  // Rounding moves a value by at most half the widest gap between codes, give or take the rounding
-  // of the floats themselves.
-  const float reach = format.widest_gap * (0.5F + 0x1p-12F);
-  const auto is_clipped = [&](std::size_t i, float scale) -> std::uint32_t {
-    return std::abs(original[i] - restored[i]) > reach * scale + std::abs(original[i]) * 0x1p-22F;
-  };
-  std::uint32_t clipped = 0;
+  std::size_t clipped = 0;
   for_each_scaling(*this, tile, [&](std::size_t offset, std::size_t count, const Scaling& scaling) {
-    if (scaling.run == 1) {
-      for (std::size_t i = 0; i < count; ++i) clipped += is_clipped(offset + i, scaling.scales[i]);
-      return;
-    }
-    for (std::size_t begin = 0, run = 0; begin < count; begin += scaling.run, ++run) {
-      const std::size_t end = offset + std::min(count, begin + scaling.run);
-      const float scale = scaling.scales[run];
-      for (std::size_t i = offset + begin; i < end; ++i) clipped += is_clipped(i, scale);
-    }
+    clipped += count_clipped_values(format, {original + offset, count}, restored + offset, scaling);
   });
   return clipped;
 }

@@ -1,5 +1,5 @@
 // Every operation walks its tensors in tiles that stay in the nearest cache, and hands tiles to
-// threads in pieces. Both depend on the shape alone, so results do not depend on the threads.
+// threads in pieces. Where sums are kept, both depend on the shape alone, and so do the results.
 #pragma once
 
 #include <algorithm>
@@ -57,7 +57,10 @@ class Tiles {
 /// Runs every tile through a worker; `make_worker()` gives one to each piece, for its buffers.
 template <class MakeWorker>
 void for_each_tile(const Context& context, const Tiles& tiles, const MakeWorker& make_worker) {
-  parallel_for(context, tiles.size(), tiles.per_piece(), [&](std::size_t first, std::size_t end) {
+  // No result depends on these pieces, so a small tensor can be shared out too.
+  const std::size_t share = divide_up(tiles.size(), context.threads());
+  const std::size_t grain = std::clamp(share, divide_up(tiles.per_piece(), 4), tiles.per_piece());
+  parallel_for(context, tiles.size(), grain, [&](std::size_t first, std::size_t end) {
     auto worker = make_worker();
     for (std::size_t index = first; index < end; ++index) worker(tiles[index]);
   });
