@@ -22,6 +22,12 @@ struct ContextOptions {
   std::function<void(const Progress&)> on_progress = {};
   /// Lines meant for a person while work goes on, such as what a long job will need.
   std::function<void(std::string_view)> on_notice = {};
+  /// Asked often, from any of the threads. True stops the operation as cancel() does, but leaves
+  /// the context usable. It must not throw.
+  std::function<bool()> should_stop = {};
+  /// Lends loops the threads of a host's own pool, where two pools would fight over the cores. It
+  /// calls `work`, which does not throw, on up to `threads` threads, and waits for them.
+  std::function<void(int threads, const std::function<void()>& work)> run_on_threads = {};
 };
 
 /// The threads that operations run on, and the way to watch or stop them. Any number of threads may
@@ -40,7 +46,9 @@ class Context {
 
   /// Makes running and later operations throw ErrorCode::Cancelled. Safe in a signal handler.
   void cancel() noexcept { cancelled_ = true; }
-  [[nodiscard]] bool cancelled() const noexcept { return cancelled_; }
+  [[nodiscard]] bool cancelled() const noexcept {
+    return cancelled_ || (options_.should_stop && options_.should_stop());
+  }
 
  private:
   friend struct ContextAccess;

@@ -71,6 +71,21 @@ void parallel_for(const Context& context, std::size_t count, std::size_t grain,
     for (std::size_t piece = 0; piece < pieces; ++piece) run_piece(piece);
     return;
   }
+  if (const auto& run_on_threads = ContextAccess::options(context).run_on_threads) {
+    std::atomic<std::size_t> next = 0;
+    std::atomic_flag failed;
+    std::exception_ptr failure;
+    run_on_threads(context.threads(), [&] {
+      try {
+        for (std::size_t piece = next++; piece < pieces; piece = next++) run_piece(piece);
+      } catch (...) {
+        next = pieces;
+        if (!failed.test_and_set()) failure = std::current_exception();
+      }
+    });
+    if (failure) std::rethrow_exception(failure);
+    return;
+  }
   ContextAccess::arena(context).execute(
       [&] { tbb::parallel_for(std::size_t{0}, pieces, run_piece); });
 }
