@@ -85,6 +85,7 @@ class Parser {
         "  bitlathe quantize model-f16.gguf -o model.gguf --scheme iq4_xs --imatrix imatrix.gguf\n"
         "  bitlathe quantize model-f16.gguf -o model.gguf --size 90MB --calibration auto\n"
         "  bitlathe quantize checkpoint/ -o model.gguf --override 'ffn_down=q6_k' --dry-run\n"
+        "  bitlathe quantize checkpoint/ -o compressed-tensors/ --scheme int4\n"
         "  bitlathe quantize model.safetensors -o int4.safetensors --scheme int4 --granularity "
         "group:32",
         [options](const Context& context) { return quantize_file(*options, context); });
@@ -122,6 +123,7 @@ class Parser {
         .add_option("--max-memory", options->max_memory,
                     "Memory for calibration (default: half of the machine's)")
         ->type_name("8GB");
+    command.add_flag("--force", options->force, "Replace an output folder that is not empty");
     command.add_flag("--dry-run", options->dry_run,
                      "Print the plan and the exact size; write nothing");
   }

@@ -15,7 +15,7 @@ namespace bitlathe {
 struct QuantizeFileOptions {
   /// A file, a checkpoint's folder, or hf://ORG/NAME.
   std::string input;
-  /// Its ending picks the container.
+  /// Its ending picks the container; a folder is a compressed-tensors checkpoint.
   std::filesystem::path output;
   /// Empty for the container's default.
   std::string scheme = {};
@@ -35,6 +35,8 @@ struct QuantizeFileOptions {
   bool dry_run = false;
   /// As Granularity::parse takes it, for tensor files. Empty picks one to suit each tensor.
   std::string granularity = {};
+  /// Replace an output folder that is not empty.
+  bool force = false;
 };
 
 Report quantize_file(const QuantizeFileOptions& options,

@@ -16,6 +16,10 @@ namespace bitlathe {
 struct PlannedScales {
   Scheme scheme;
   Parts<std::size_t> offsets = {};
+  /// Scales are rounded to this type before codes are chosen.
+  DType scale_type = DType::F32;
+  /// As compressed-tensors has signed codes: the lowest is used too, and is stored as 0.
+  bool excess_codes = false;
 };
 
 struct PlannedTensor {

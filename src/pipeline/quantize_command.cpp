@@ -2,6 +2,8 @@
 
 #include "bitlathe/commands.h"
 #include "core/fail.h"
+#include "files/output_folder.h"
+#include "pipeline/checkpoint_output.h"
 #include "pipeline/fields.h"
 #include "pipeline/gguf_quantize.h"
 #include "pipeline/tensor_file_commands.h"
@@ -11,16 +13,17 @@ namespace bitlathe {
 Report quantize_file(const QuantizeFileOptions& options, const Context& context) {
   const auto start = std::chrono::steady_clock::now();
   const std::optional<Container> container = container_for(options.output);
-  if (!container) {
+  if (!container && !names_a_folder(options.output)) {
     fail(ErrorCode::InvalidArgument,
          "the output's ending picks its format, and \"{}\" should end in .gguf, .safetensors, .npz "
-         "or .npy",
+         "or .npy, or be a folder",
          options.output.string());
   }
   if (container == Container::Gguf && !options.granularity.empty()) {
     fail(ErrorCode::InvalidArgument, "GGUF's types fix their own blocks; leave out --granularity");
   }
-  Report report = container == Container::Gguf
+  Report report = !container ? quantize_to_checkpoint(options, context)
+                  : container == Container::Gguf
                       ? quantize_to_gguf(options, context)
                       : quantize_to_tensor_file(options, *container, context);
   report.summary.push_back(seconds_field(start));

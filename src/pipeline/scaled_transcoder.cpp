@@ -44,8 +44,23 @@ ScaledTarget::ScaledTarget(const PlannedTensor& tensor)
   }
 }
 
-void ScaledTarget::write(const QuantizationParams& params, std::size_t first,
-                         OutputFile& output) const {
+void ScaledTarget::settle(QuantizationParams& params, std::size_t first, OutputFile& output) const {
+  const PlannedScales& planned = *tensor_.scales;
+  if (planned.excess_codes) {
+    // With one more code, the range reaches half a step further.
+    const auto highest = static_cast<float>(scaled_format_of(scheme()).highest);
+    for (float& scale : params.scales) scale *= highest / (highest + 0.5F);
+  }
+  if (planned.scale_type != DType::F32) {
+    const Codec& codec = codec_of(planned.scale_type);
+    const float smallest = planned.scale_type == DType::F16 ? 0x1p-24F : 0x1p-126F;
+    for (float& scale : params.scales) scale = std::clamp(scale, smallest, codec.largest);
+    std::vector<std::byte> bytes(codec.row_bytes(params.scales.size()));
+    codec.encode({params.scales}, bytes.data());
+    codec.decode(bytes.data(), params.scales);
+    output.write(*planned.offsets[Scales] + codec.row_bytes(first), bytes);
+    return;
+  }
   write_params(tensor_.dtype, params, first, tensor_.scales->offsets,
                std::bind_front(&OutputFile::write, &output));
 }
@@ -87,7 +102,7 @@ void ScaledTarget::prepare(std::span<std::optional<ScaledTarget>> targets, Outpu
     all.read(ranges);
     if (target.shared_) {
       target.shared_ = choose_params(ranges, target.scheme());
-      target.write(*target.shared_, 0, output);
+      target.settle(*target.shared_, 0, output);
     } else {
       target.chooser_ = ScaleChooser(target.scheme(), largest_magnitude(ranges[0]));
     }
@@ -104,19 +119,26 @@ void ScaledTranscoder::run(const ScaledTarget& target, const Chunk& chunk, Outpu
     extremes_.read(ranges_);
     own = target.chooser_.blank(ranges_.size());
     target.chooser_.choose(ranges_, own, 0);
-    target.write(own, first, output);
+    target.settle(own, first, output);
   }
   const Codec& codec = codec_of(target.tensor_.dtype);
   const ScaleWindow window = {*codec.scaled, target.layout_, target.shared_ ? *target.shared_ : own,
                               first};
   const Tile tile = {chunk.first, chunk.count};
   std::uint8_t* codes = grown(codes_, chunk.count).data();
-  if (!window.encode(tile, values.data(), code_rule_of(target.scheme()), codes)) {
+  const bool excess_codes = target.tensor_.scales->excess_codes;
+  CodeRule rule = code_rule_of(target.scheme());
+  if (excess_codes) rule.lowest = codec.scaled->lowest;
+  if (!window.encode(tile, values.data(), rule, codes)) {
     require_encodable(target.values_, chunk.first, values, codec);
   }
   const std::size_t row = target.values_.meta.row_length();
   const std::span<std::byte> packed = grown(packed_, byte_count(codec, row, tile));
   pack_tile(codec, row, tile, codes, packed.data());
+  if (excess_codes) {
+    const std::byte sign_bits{codec.scaled->bits == 4 ? std::uint8_t{0x88} : std::uint8_t{0x80}};
+    for (std::byte& byte : packed) byte ^= sign_bits;
+  }
   output.write(target.tensor_.offset + byte_offset(codec, row, chunk.first), packed);
 
   const std::span<float> restored = grown(restored_, chunk.count);

@@ -33,7 +33,8 @@ class ScaledTarget {
   friend class ScaledTranscoder;
 
   [[nodiscard]] const Scheme& scheme() const { return tensor_.scales->scheme; }
-  void write(const QuantizationParams& params, std::size_t first, OutputFile& output) const;
+  /// Makes the parameters what the output can store, and writes them.
+  void settle(QuantizationParams& params, std::size_t first, OutputFile& output) const;
 
   const PlannedTensor& tensor_;
   StoredTensor values_;

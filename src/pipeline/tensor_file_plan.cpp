@@ -49,12 +49,7 @@ Scheme scheme_for(std::string_view text, const TensorRecipe& recipe, const Tenso
   Scheme scheme = parse_scheme(text);
   const Codec& codec = codec_of(scheme.dtype);
   if (!has_free_granularity(codec)) return scheme;
-  const auto is_granularity = [](std::string_view option) {
-    return option == "tensor" || option == "row" || option.starts_with("channel") ||
-           option.starts_with("group");
-  };
-  const std::string lower = lower_case(text);
-  if (std::ranges::none_of(split(lower, ','), is_granularity)) {
+  if (!names_granularity(text)) {
     if (recipe.granularity) {
       scheme.granularity = *recipe.granularity;
     } else if (codec.scaled->group_size == 0) {
@@ -167,6 +162,14 @@ void lay_out_as_gguf(const TensorFile& file, TensorFilePlan& result) {
 }
 
 }  // namespace
+
+bool names_granularity(std::string_view scheme) {
+  const auto is_granularity = [](std::string_view option) {
+    return option == "tensor" || option == "row" || option.starts_with("channel") ||
+           option.starts_with("group");
+  };
+  return std::ranges::any_of(split(lower_case(scheme), ','), is_granularity);
+}
 
 TensorRecipe::TensorRecipe(const QuantizeFileOptions& options)
     : scheme(options.scheme.empty() ? kDefaultScheme : lower_case(options.scheme)),

@@ -12,6 +12,9 @@
 
 namespace bitlathe {
 
+/// Whether a scheme's text says what shares a scale.
+bool names_granularity(std::string_view scheme);
+
 /// What the user asks of a tensor file, checked before any input is opened.
 struct TensorRecipe {
   explicit TensorRecipe(const QuantizeFileOptions& options);
