@@ -1,7 +1,11 @@
 cmake_minimum_required(VERSION 3.25)
+if(SKBUILD)
+  include(cmake/wheel_toolchain.cmake)
+endif()
 project(bitlathe VERSION 0.1.0 LANGUAGES CXX)
 
 option(BITLATHE_BUILD_TESTS "Build the tests and benchmarks, which need llama.cpp as an oracle" OFF)
+option(BITLATHE_BUILD_PYTHON "Build the Python package, which needs nanobind" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -54,6 +58,10 @@ target_link_libraries(bitlathe_cli PRIVATE bitlathe bitlathe_internals CLI11::CL
 target_compile_options(bitlathe_cli PRIVATE -O1)
 
 include(cmake/install.cmake)
+
+if(BITLATHE_BUILD_PYTHON OR BITLATHE_BUILD_TESTS)
+  add_subdirectory(python)
+endif()
 
 if(BITLATHE_BUILD_TESTS)
   enable_testing()

@@ -1,0 +1,36 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(bitlathe_python NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
+  src/module.cpp src/tensors.cpp src/commands.cpp)
+target_link_libraries(bitlathe_python PRIVATE bitlathe)
+# The bindings do no work of their own, and are slow to optimise.
+target_compile_options(bitlathe_python PRIVATE -Wall -Wextra -Wshadow -O1)
+
+# Links to the sources and the command make this build folder an importable package.
+set(package ${CMAKE_CURRENT_BINARY_DIR}/bitlathe)
+set_target_properties(bitlathe_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package})
+file(MAKE_DIRECTORY ${package})
+file(GLOB files CONFIGURE_DEPENDS bitlathe/*.py bitlathe/*.pyi bitlathe/py.typed)
+foreach(file IN LISTS files ITEMS ${PROJECT_BINARY_DIR}/bitlathe)
+  cmake_path(GET file FILENAME name)
+  file(CREATE_LINK ${file} ${package}/${name} SYMBOLIC)
+endforeach()
+
+add_custom_target(python_stubs
+  COMMAND ${Python_EXECUTABLE} -m nanobind.stubgen -q -m bitlathe._core
+          -o ${CMAKE_CURRENT_SOURCE_DIR}/bitlathe/_core.pyi
+  DEPENDS bitlathe_python)
+
+if(SKBUILD)
+  find_program(BITLATHE_PATCHELF patchelf REQUIRED)
+  install(TARGETS bitlathe_python bitlathe_cli DESTINATION bitlathe COMPONENT python)
+  install(CODE "
+    set(patchelf [[${BITLATHE_PATCHELF}]])
+    set(strip [[${CMAKE_STRIP}]])
+    set(module [[$<TARGET_FILE:bitlathe_python>]])
+    set(command [[$<TARGET_FILE:bitlathe_cli>]])
+    include([[${PROJECT_SOURCE_DIR}/cmake/wheel_libraries.cmake]])" COMPONENT python)
+endif()

@@ -1,0 +1,443 @@
+from collections.abc import Mapping, Sequence
+import enum
+import os
+import pathlib
+from typing import Annotated, overload
+
+import numpy
+from numpy.typing import NDArray
+
+
+class ErrorCode(enum.Enum):
+    InvalidArgument = 0
+
+    Io = 1
+
+    BadFile = 2
+
+    Unsupported = 3
+
+    LimitExceeded = 4
+
+    NonFinite = 5
+
+    OutOfRange = 6
+
+    Cancelled = 7
+
+    ShapeMismatch = 8
+
+    TypeMismatch = 9
+
+    CastError = 10
+
+    AssertionFailed = 11
+
+    EmptyQuantizationChannels = 12
+
+    QuantizationVectorLengthMismatch = 13
+
+    InvalidQuantizationScale = 14
+
+    InvalidQuantizationZeroPoint = 15
+
+    MissingQuantizationParams = 16
+
+    UnexpectedQuantizationParams = 17
+
+    InvalidQuantizationAxis = 18
+
+    QuantizationChannelCountMismatch = 19
+
+    RankStrideMismatch = 20
+
+    StrideOverflow = 21
+
+    StorageOffsetOverflow = 22
+
+    ElementCountOverflow = 23
+
+    IndexRankMismatch = 24
+
+    IndexOutOfBounds = 25
+
+def version() -> str: ...
+
+def simd_target() -> str: ...
+
+class Context:
+    def __init__(self, arg0: int, arg1: int, /) -> None: ...
+
+    @property
+    def threads(self) -> int: ...
+
+class Scheme:
+    def __init__(self, arg: str, /) -> None: ...
+
+    @property
+    def dtype(self) -> str: ...
+
+    @property
+    def granularity(self) -> str: ...
+
+    @property
+    def name(self) -> str: ...
+
+class Params:
+    def __init__(self, arg0: Annotated[NDArray[numpy.float32], dict(shape=(None,), order='C', device='cpu', writable=False)], arg1: Annotated[NDArray[numpy.int32], dict(shape=(None,), order='C', device='cpu', writable=False)], arg2: Annotated[NDArray[numpy.float32], dict(shape=(None,), order='C', device='cpu', writable=False)], arg3: Scheme, /) -> None: ...
+
+    @property
+    def scales(self) -> Annotated[NDArray[numpy.float32], dict(writable=False)]: ...
+
+    @property
+    def zero_points(self) -> Annotated[NDArray[numpy.int32], dict(writable=False)]: ...
+
+    @property
+    def offsets(self) -> Annotated[NDArray[numpy.float32], dict(writable=False)]: ...
+
+    @property
+    def scale_divisor(self) -> float: ...
+
+    @property
+    def axis(self) -> int: ...
+
+    @property
+    def granularity(self) -> str: ...
+
+class Tensor:
+    def __init__(self, arg0: Annotated[NDArray, dict(device='cpu', writable=False)], arg1: str, /) -> None: ...
+
+    @staticmethod
+    def from_codes(arg0: Tensor, arg1: Scheme, arg2: Params, /) -> Tensor: ...
+
+    @staticmethod
+    def deserialize(arg: bytes, /) -> Tensor: ...
+
+    def serialize(self) -> bytes: ...
+
+    @property
+    def shape(self) -> list[int]: ...
+
+    @property
+    def dtype(self) -> str: ...
+
+    @property
+    def is_quantized(self) -> bool: ...
+
+    @property
+    def scheme(self) -> Scheme: ...
+
+    @property
+    def params(self) -> Params: ...
+
+    @property
+    def storage(self) -> NDArray[numpy.uint8]: ...
+
+    def codes(self) -> Tensor: ...
+
+    def equals(self, arg: Tensor, /) -> bool: ...
+
+@overload
+def quantize(arg0: Tensor, arg1: Scheme, arg2: Context, /) -> Tensor: ...
+
+@overload
+def quantize(arg0: Tensor, arg1: Scheme, arg2: Params, arg3: Context, /) -> Tensor: ...
+
+def dequantize(arg0: Tensor, arg1: Context, /) -> NDArray[numpy.float32]: ...
+
+def measure_error(arg0: Tensor, arg1: Tensor, arg2: Context, /) -> ErrorMeasures: ...
+
+class ErrorMeasures:
+    @property
+    def count(self) -> int: ...
+
+    @property
+    def l1_loss(self) -> float: ...
+
+    @property
+    def relative_l1_loss(self) -> float: ...
+
+    @property
+    def rmse(self) -> float: ...
+
+    @property
+    def relative_rmse(self) -> float: ...
+
+    @property
+    def snr_db(self) -> float: ...
+
+    @property
+    def max_error(self) -> float: ...
+
+    @property
+    def cosine(self) -> float: ...
+
+    @property
+    def share_clipped(self) -> float: ...
+
+def load_tensors(arg0: str | os.PathLike, arg1: Context, /) -> dict[str, Tensor]: ...
+
+def save_tensors(arg0: str | os.PathLike, arg1: Mapping[str, Tensor], arg2: Context, /) -> None: ...
+
+class Statistics:
+    def __init__(self, arg0: int, arg1: bool, /) -> None: ...
+
+    def update(self, arg0: Tensor, arg1: Context, /) -> None: ...
+
+    def merge(self, arg: Statistics, /) -> None: ...
+
+    @property
+    def num_samples(self) -> int: ...
+
+    @property
+    def num_skipped(self) -> int: ...
+
+    @property
+    def min(self) -> float: ...
+
+    @property
+    def max(self) -> float: ...
+
+    @property
+    def mean(self) -> float: ...
+
+    @property
+    def std_dev(self) -> float: ...
+
+    def histogram(self) -> Histogram: ...
+
+    def percentile(self, arg: float, /) -> float: ...
+
+    def range(self, arg0: str, arg1: Scheme, /) -> tuple[float, float]: ...
+
+    def params(self, arg0: str, arg1: Scheme, /) -> Params: ...
+
+    def describe(self) -> str: ...
+
+    def equals(self, arg: Statistics, /) -> bool: ...
+
+    def serialize(self) -> bytes: ...
+
+    @staticmethod
+    def deserialize(arg: bytes, /) -> Statistics: ...
+
+class Histogram:
+    @property
+    def start(self) -> float: ...
+
+    @property
+    def bin_width(self) -> float: ...
+
+    @property
+    def counts(self) -> list[int]: ...
+
+def load_statistics(arg: str | os.PathLike, /) -> dict[str, Statistics]: ...
+
+def save_statistics(arg0: str | os.PathLike, arg1: Mapping[str, Statistics], /) -> None: ...
+
+class Activations(enum.Enum):
+    exact = 0
+
+    int7 = 1
+
+    int8 = 2
+
+class WeightLayout(enum.Enum):
+    inputs_by_outputs = 0
+
+    outputs_by_inputs = 1
+
+class PackedWeights:
+    def __init__(self, arg0: Tensor, arg1: WeightLayout, arg2: Context, /) -> None: ...
+
+def matmul(arg0: Tensor, arg1: PackedWeights, arg2: Activations, arg3: Context, /) -> NDArray[numpy.float32]: ...
+
+def dot(arg0: Tensor, arg1: Tensor, arg2: Context, /) -> float: ...
+
+class LayerOptions:
+    def __init__(self, arg0: Scheme, arg1: Activations, /) -> None: ...
+
+class ConvGeometry:
+    def __init__(self, arg0: Sequence[int], arg1: Sequence[int], arg2: Sequence[int], arg3: int, /) -> None: ...
+
+class Linear:
+    def __init__(self, weight: Tensor, bias: Tensor | None, options: LayerOptions, context: Context) -> None: ...
+
+    def forward(self, arg0: Tensor, arg1: Context, /) -> NDArray[numpy.float32]: ...
+
+    def weight(self) -> Tensor: ...
+
+    @property
+    def byte_size(self) -> int: ...
+
+class Conv2d:
+    def __init__(self, weight: Tensor, bias: Tensor | None, geometry: ConvGeometry, options: LayerOptions, context: Context) -> None: ...
+
+    def forward(self, arg0: Tensor, arg1: Context, /) -> NDArray[numpy.float32]: ...
+
+    def weight(self) -> Tensor: ...
+
+    @property
+    def byte_size(self) -> int: ...
+
+class Report:
+    def to_json(self) -> str: ...
+
+class QuantizeFileOptions:
+    def __init__(self) -> None: ...
+
+    @property
+    def input(self) -> str: ...
+
+    @input.setter
+    def input(self, arg: str, /) -> None: ...
+
+    @property
+    def output(self) -> pathlib.Path: ...
+
+    @output.setter
+    def output(self, arg: str | os.PathLike, /) -> None: ...
+
+    @property
+    def scheme(self) -> str: ...
+
+    @scheme.setter
+    def scheme(self, arg: str, /) -> None: ...
+
+    @property
+    def granularity(self) -> str: ...
+
+    @granularity.setter
+    def granularity(self, arg: str, /) -> None: ...
+
+    @property
+    def overrides(self) -> list[str]: ...
+
+    @overrides.setter
+    def overrides(self, arg: Sequence[str], /) -> None: ...
+
+    @property
+    def imatrix(self) -> pathlib.Path: ...
+
+    @imatrix.setter
+    def imatrix(self, arg: str | os.PathLike, /) -> None: ...
+
+    @property
+    def calibration(self) -> str: ...
+
+    @calibration.setter
+    def calibration(self, arg: str, /) -> None: ...
+
+    @property
+    def tokens(self) -> int: ...
+
+    @tokens.setter
+    def tokens(self, arg: int, /) -> None: ...
+
+    @property
+    def size(self) -> str: ...
+
+    @size.setter
+    def size(self, arg: str, /) -> None: ...
+
+    @property
+    def max_memory(self) -> str: ...
+
+    @max_memory.setter
+    def max_memory(self, arg: str, /) -> None: ...
+
+    @property
+    def force(self) -> bool: ...
+
+    @force.setter
+    def force(self, arg: bool, /) -> None: ...
+
+    @property
+    def dry_run(self) -> bool: ...
+
+    @dry_run.setter
+    def dry_run(self, arg: bool, /) -> None: ...
+
+def quantize_file(arg0: QuantizeFileOptions, arg1: Context, /) -> Report: ...
+
+class CompareFilesOptions:
+    def __init__(self) -> None: ...
+
+    @property
+    def original(self) -> str: ...
+
+    @original.setter
+    def original(self, arg: str, /) -> None: ...
+
+    @property
+    def quantized(self) -> str: ...
+
+    @quantized.setter
+    def quantized(self, arg: str, /) -> None: ...
+
+    @property
+    def data(self) -> str: ...
+
+    @data.setter
+    def data(self, arg: str, /) -> None: ...
+
+    @property
+    def tokens(self) -> int: ...
+
+    @tokens.setter
+    def tokens(self, arg: int, /) -> None: ...
+
+def compare_files(arg0: CompareFilesOptions, arg1: Context, /) -> Report: ...
+
+class CalibrateFileOptions:
+    def __init__(self) -> None: ...
+
+    @property
+    def inputs(self) -> list[str]: ...
+
+    @inputs.setter
+    def inputs(self, arg: Sequence[str], /) -> None: ...
+
+    @property
+    def output(self) -> pathlib.Path: ...
+
+    @output.setter
+    def output(self, arg: str | os.PathLike, /) -> None: ...
+
+    @property
+    def scheme(self) -> str: ...
+
+    @scheme.setter
+    def scheme(self, arg: str, /) -> None: ...
+
+    @property
+    def bins(self) -> int: ...
+
+    @bins.setter
+    def bins(self, arg: int, /) -> None: ...
+
+    @property
+    def data(self) -> str: ...
+
+    @data.setter
+    def data(self, arg: str, /) -> None: ...
+
+    @property
+    def tokens(self) -> int: ...
+
+    @tokens.setter
+    def tokens(self, arg: int, /) -> None: ...
+
+    @property
+    def skip_non_finite(self) -> bool: ...
+
+    @skip_non_finite.setter
+    def skip_non_finite(self, arg: bool, /) -> None: ...
+
+def calibrate_file(arg0: CalibrateFileOptions, arg1: Context, /) -> Report: ...
+
+def dequantize_file(arg0: str, arg1: str | os.PathLike, arg2: Context, /) -> Report: ...
+
+def inspect_file(arg0: str, arg1: Context, /) -> Report: ...
+
+def list_schemes() -> Report: ...

@@ -1,0 +1,57 @@
+#include "bitlathe/commands.h"
+
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+
+namespace bitlathe::python {
+namespace {
+
+template <class Options>
+nb::class_<Options> bind_command(nb::module_& module, const char* name, const char* options,
+                                 Report (*command)(const Options&, const Context&)) {
+  auto type = nb::class_<Options>(module, options).def(nb::init<>());
+  module.def(name, command, Long());
+  return type;
+}
+
+}  // namespace
+
+// An option is one line here, and a keyword of the same name in bitlathe/_commands.py.
+void bind_commands(nb::module_& module) {
+  nb::class_<Report>(module, "Report").def("to_json", &Report::to_json);
+
+  bind_command(module, "quantize_file", "QuantizeFileOptions", quantize_file)
+      .def_rw("input", &QuantizeFileOptions::input)
+      .def_rw("output", &QuantizeFileOptions::output)
+      .def_rw("scheme", &QuantizeFileOptions::scheme)
+      .def_rw("granularity", &QuantizeFileOptions::granularity)
+      .def_rw("overrides", &QuantizeFileOptions::overrides)
+      .def_rw("imatrix", &QuantizeFileOptions::imatrix)
+      .def_rw("calibration", &QuantizeFileOptions::calibration)
+      .def_rw("tokens", &QuantizeFileOptions::tokens)
+      .def_rw("size", &QuantizeFileOptions::size)
+      .def_rw("max_memory", &QuantizeFileOptions::max_memory)
+      .def_rw("force", &QuantizeFileOptions::force)
+      .def_rw("dry_run", &QuantizeFileOptions::dry_run);
+  bind_command(module, "compare_files", "CompareFilesOptions", compare_files)
+      .def_rw("original", &CompareFilesOptions::original)
+      .def_rw("quantized", &CompareFilesOptions::quantized)
+      .def_rw("data", &CompareFilesOptions::data)
+      .def_rw("tokens", &CompareFilesOptions::tokens);
+  bind_command(module, "calibrate_file", "CalibrateFileOptions", calibrate_file)
+      .def_rw("inputs", &CalibrateFileOptions::inputs)
+      .def_rw("output", &CalibrateFileOptions::output)
+      .def_rw("scheme", &CalibrateFileOptions::scheme)
+      .def_rw("bins", &CalibrateFileOptions::bins)
+      .def_rw("data", &CalibrateFileOptions::data)
+      .def_rw("tokens", &CalibrateFileOptions::tokens)
+      .def_rw("skip_non_finite", &CalibrateFileOptions::skip_non_finite);
+  module.def("dequantize_file", dequantize_file, Long());
+  module.def("inspect_file", inspect_file, Long());
+  module.def("list_schemes", list_schemes);
+}
+
+}  // namespace bitlathe::python
