@@ -4,6 +4,7 @@ import re
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import gguf
 import llama_cpp
@@ -314,3 +315,16 @@ def test_a_model_that_llama_cpp_cannot_run_is_explained(bitlathe, tmp_path):
 )
 def test_flags_that_make_no_sense_are_usage_errors(bitlathe, model, tmp_path, flags):
     bitlathe.fails("quantize", model, "-o", tmp_path / "out.gguf", *flags, status=2)
+
+
+@pytest.mark.models
+def test_a_trained_model_loses_less_with_calibration(bitlathe, tmp_path):
+    source, docs = "hf://openai-community/gpt2", Path(__file__).parent.parent / "docs"
+    text = tmp_path / "manual.txt"
+    text.write_text((docs / "calibration.md").read_text() + (docs / "models.md").read_text())
+    plain, calibrated = tmp_path / "plain.gguf", tmp_path / "calibrated.gguf"
+    bitlathe("quantize", source, "-o", plain)
+    bitlathe("quantize", source, "-o", calibrated, "--calibration", text, "--tokens", 2048)
+    unseen = ("--data", docs / "architecture.md", "--tokens", 512)
+    before, after = (bitlathe("compare", source, path, *unseen) for path in (plain, calibrated))
+    assert after["kl_divergence"] < 0.8 * before["kl_divergence"]

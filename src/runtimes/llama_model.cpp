@@ -135,6 +135,8 @@ class LoadedModel final : public LlamaModel {
     chunk_tokens_ =
         std::clamp<std::uint32_t>(llama_model_n_ctx_train(model_.get()), 8, kChunkTokens);
     runner_ = make_runner(1, chunk_tokens_);
+    if (llama_get_memory(runner_.get()) == nullptr)
+      fail_to_run("it is an encoder, and predicts no next token");
 
     surveying_ = true;
     logits(std::vector<Token>(2, 0), 0);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <random>
 
 #include "bitlathe/version.h"
 #include "calibration/error_feedback.h"
@@ -57,6 +58,12 @@ std::string fingerprint(const GgufModel& model, const std::optional<std::string>
   return print;
 }
 
+/// A dry run must leave the output's folder, and any work of an interrupted run there, alone.
+std::filesystem::path work_place(const QuantizeFileOptions& options) {
+  if (!options.dry_run) return options.output;
+  return std::filesystem::temp_directory_path() / fmt::format("{:x}", std::random_device()());
+}
+
 bool is_rounded(const PlannedTensor& tensor) {
   return !tensor.copied() && codec_of(tensor.dtype).block_format != nullptr;
 }
@@ -76,10 +83,11 @@ CalibratedRun::CalibratedRun(const QuantizeFileOptions& options, const GgufModel
       context_(context),
       memory_limit_(memory_limit(options.max_memory)),
       text_(text_to_use(options, model)),
-      work_(options.output, fingerprint(model, text_, calibration_tokens(options, model))),
+      work_(work_place(options), fingerprint(model, text_, calibration_tokens(options, model))),
       file_(model, work_.path(), context),
       pool_(file_.path(), context),
       sites_(find_input_sites(pool_[0])) {
+  if (options.dry_run) work_.discard();
   for (InputSite& site : sites_) {
     for (const std::string& weight : site.weights) site_of_[weight] = &site;
   }
