@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <random>
 #include <string>
 
@@ -49,6 +50,8 @@ double time_ggml(const TensorData& blocks, const TensorData& vector, int threads
                                             static_cast<std::int64_t>(blocks.shape()[0]));
   const ggml_backend_buffer_ptr memory(
       ggml_backend_alloc_ctx_tensors_from_buft(stored.get(), buffer));
+  // A build without AVX2 or Arm's dot product has no interleaved kernels.
+  if (weights->extra == nullptr && buffer != ggml_backend_cpu_buffer_type()) return NAN;
   ggml_backend_tensor_set(weights, blocks.as_bytes().data(), 0, blocks.as_bytes().size());
 
   const ggml_context_ptr context(ggml_init({16 << 20, nullptr, false}));

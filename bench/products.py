@@ -34,9 +34,9 @@ def mat_mul_integer(codes: Any, threads: int) -> Callable[[Any], Any]:
 
 
 def timed(work: Callable[[], object]) -> float:
-    # The last rival's threads spin for a while.
-    time.sleep(0.05)
-    return best_seconds(work, max(3, min(500, int(0.15 / best_seconds(work, 1)))))
+    # The threads of the last call spin for a while.
+    time.sleep(0.08)
+    return best_seconds(work, max(2, min(2000, int(0.1 / best_seconds(work, 1)))))
 
 
 def int8_rows(threads: int) -> Iterator[list[str]]:
@@ -52,14 +52,15 @@ def int8_rows(threads: int) -> Iterator[list[str]]:
             left = bitlathe.quantize(floats, "int8")
             unsigned = left.codes.view(np.uint8) ^ 128
             rival = mat_mul_integer(weights.codes, threads)
-            exact = left.codes.astype("d") @ weights.codes.astype("d")[:, :64]
-            wrong = np.mean(rival(unsigned)[:, :64] != exact)
-            theirs = timed(partial(rival, unsigned))
-            del rival
-            ours = (
-                timed(partial(bitlathe.matmul, left, weights)),
-                timed(partial(bitlathe.matmul, floats, weights, activations="int7")),
-            )
+            # In integers, so that no BLAS threads are left spinning.
+            exact = left.codes[:4].astype(int) @ weights.codes[:, :512].astype(int)
+            wrong = np.mean(rival(unsigned)[:4, :512] != exact)
+            calls = [
+                partial(rival, unsigned),
+                partial(bitlathe.matmul, left, weights),
+                partial(bitlathe.matmul, floats, weights, activations="int7"),
+            ]
+            theirs, *ours = np.min([[timed(each) for each in calls] for _ in range(2)], axis=0)
             ratios.append((theirs / ours[0], theirs / ours[1]))
             operations = 2e-9 * rows * inputs * outputs
             yield [
@@ -75,12 +76,12 @@ def int8_rows(threads: int) -> Iterator[list[str]]:
 def int4_row(inputs: int, outputs: int, threads: int) -> list[str]:
     result = call(BUILD / "bench_products", threads, outputs, inputs)
     ours, *theirs = (1e6 * float(word) for word in result.stdout.split())
-    cells = [f"{each:.0f}" for each in theirs]
+    cells = ["not in this build" if np.isnan(each) else f"{each:.0f}" for each in theirs]
     return [
         f"{inputs} x {outputs}",
         str(threads),
         *cells,
-        f"{ours:.0f} ({min(theirs) / ours:.2f}x)",
+        f"{ours:.0f} ({np.nanmin(theirs) / ours:.2f}x)",
     ]
 
 

@@ -29,13 +29,20 @@ def quality_rows(models: Mapping[str, Any], batches: list[Any]) -> Iterator[list
         yield [
             name,
             f"{support.agreement(logits, expected):.1%} of {len(logits)}",
+            "{:.1%} of {}".format(*support.sure_agreement(logits, expected)),
             f"{support.relative_error(logits, expected):.2%}",
             f"{(logits - expected).abs().max():.3f}",
         ]
 
 
 def print_quality(models: Mapping[str, Any], batches: list[Any]) -> None:
-    header = ["model", "same top-1", "relative logit error", "largest logit error"]
+    header = [
+        "model",
+        "same top-1",
+        "where float is over 50% sure",
+        "relative logit error",
+        "largest logit error",
+    ]
     print_table(header, quality_rows(models, batches))
 
 
@@ -100,7 +107,7 @@ def run_resnet(options: Options) -> None:
             "bitlathe": quantized,
             "bitlathe, int8 activations": bitlathe.quantize(model, activations="int8"),
         }
-        print_quality(models, [{"pixel_values": it} for it in support.crops(128).split(4)])
+        print_quality(models, [{"pixel_values": it} for it in support.crops(64).split(4)])
         print_size(model, quantized)
 
 

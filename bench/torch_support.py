@@ -62,3 +62,9 @@ def relative_error(logits: Any, expected: Any) -> float:
 
 def agreement(logits: Any, expected: Any) -> float:
     return float((logits.argmax(-1) == expected.argmax(-1)).float().mean())
+
+
+def sure_agreement(logits: Any, expected: Any) -> tuple[float, int]:
+    """Among the inputs that the float model gives a class with over 50%, and how many those are."""
+    sure = expected.softmax(-1).amax(-1) > 0.5
+    return agreement(logits[sure], expected[sure]), int(sure.sum())

@@ -83,7 +83,7 @@ def quantize_module(
     model: torch.nn.Module,
     scheme: str,
     exclude: str | Iterable[str | type] = (),
-    activations: Activations = "int7",
+    activations: Activations = "auto",
     only_faster: bool = True,
 ) -> torch.nn.Module:
     _core.Scheme(scheme)

@@ -34,7 +34,7 @@ def quantize(
     *,
     granularity: str | None = None,
     exclude: str | Iterable[str | type] = (),
-    activations: Activations = "int7",
+    activations: Activations = "auto",
     only_faster: bool = True,
 ) -> _M: ...
 @overload
@@ -66,7 +66,7 @@ def quantize(
             `CalibrationData.range`.
         exclude: For models: classes, or names with * and ? as wildcards, to leave in float with
             all that they contain.
-        activations: For models: "int7", "int8" or "exact"; see `matmul`.
+        activations: For models: "auto", "int7", "int8" or "exact"; see `matmul`.
         only_faster: For models: False also replaces layers too small or narrow to gain speed.
     """
     if granularity is not None:

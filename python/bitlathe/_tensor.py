@@ -10,12 +10,15 @@ from bitlathe._arrays import Array, borrow, is_torch, like, plain_array
 from bitlathe._errors import Error
 from bitlathe._threads import context
 
-Activations: TypeAlias = Literal["exact", "int7", "int8"]
+Activations: TypeAlias = Literal["auto", "exact", "int7", "int8"]
 
 
 def activations_named(name: str) -> _core.Activations:
+    if name == "auto":
+        # Only these lack the byte dot product that makes an eighth bit free.
+        name = "int7" if _core.simd_target() in ("AVX2", "AVX3") else "int8"
     if name not in _core.Activations.__members__:
-        raise Error(f'activations are "exact", "int7" or "int8", not "{name}"')
+        raise Error(f'activations are "auto", "exact", "int7" or "int8", not "{name}"')
     return _core.Activations[name]
 
 
@@ -182,6 +185,7 @@ def matmul(
         transpose_right: `right` is (outputs, inputs), as the weight of a linear layer is.
         activations: What becomes of floats that meet integer codes. "exact" gives the product of
             the dequantized operands. "int7" and "int8" quantize them on the fly, which is faster.
+            "auto" is "int8" on CPUs where that is as fast as "int7".
     """
     a, b = tensor_of(left), tensor_of(right)
     mode = activations_named(activations)

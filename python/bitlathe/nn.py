@@ -166,7 +166,7 @@ class QuantizedLinear(QuantizedLayer):
         self,
         layer: torch.nn.Module,
         scheme: str = "int8,channel",
-        activations: Activations = "int7",
+        activations: Activations = "auto",
         *,
         transposed: bool = False,
     ) -> None:
@@ -197,7 +197,7 @@ class QuantizedConv2d(QuantizedLayer):
         self,
         layer: torch.nn.Conv2d,
         scheme: str = "int8,channel",
-        activations: Activations = "int7",
+        activations: Activations = "auto",
     ) -> None:
         super().__init__(layer, activations)
         self.in_channels, self.out_channels = layer.in_channels, layer.out_channels

@@ -5,7 +5,7 @@
 // pairs, into saturating 16-bit sums. There activations have at most 7 bits, so a pair always fits,
 // and the sums stay in 16 bits for as long as the weights prove that they can
 // (IntegerPanels::runs). That takes little over half the multiplications of widening every pair.
-// Activations of 8 bits go through as two rows of 4 bits, for which the runs are 8 times as long.
+// Activations of 8 bits go through as two rows of 4 bits, for which the runs are far longer.
 #include "compute/integer_kernel.h"
 
 #include <algorithm>
@@ -121,12 +121,11 @@ HWY_INLINE void add_run(Cursor& at, std::size_t steps, VI (&totals)[Rows][kVecto
 }
 
 /// Not inlined, so that `totals` stays in memory and leaves the registers to the 16-bit sums.
-template <std::size_t Rows, std::size_t RunsJoined>
+template <std::size_t Rows>
 HWY_NOINLINE void add_runs(Cursor& cursor, std::size_t steps, VI (&totals)[Rows][kVectors]) {
   Cursor at = cursor;
   while (steps != 0) {
-    std::size_t length = 0;
-    for (std::size_t i = 0; i < RunsJoined && length < steps; ++i) length += *at.runs++;
+    const std::size_t length = *at.runs++;
     steps -= length;
     if (at.ahead < at.ahead_end) {
       hwy::Prefetch(at.ahead);
@@ -138,7 +137,7 @@ HWY_NOINLINE void add_runs(Cursor& cursor, std::size_t steps, VI (&totals)[Rows]
   cursor = at;
 }
 
-template <bool Nibbles, std::size_t Rows, std::size_t Parts>
+template <bool Nibbles, std::size_t Rows>
 HWY_INLINE void sum_segment(Cursor& at, std::size_t steps, VI (&totals)[Rows][kVectors]) {
   for_each_sum<Rows>([&](std::size_t row, std::size_t v)
                          BITLATHE_INLINE_LAMBDA { totals[row][v] = hn::Zero(DI()); });
@@ -149,7 +148,7 @@ HWY_INLINE void sum_segment(Cursor& at, std::size_t steps, VI (&totals)[Rows][kV
     for (; steps >= 4; steps -= 4) add_run<true>(at, 4, totals);
     if (steps != 0) add_run<true>(at, steps, totals);
   } else {
-    add_runs<Rows, Parts == 2 ? 8 : 1>(at, steps, totals);
+    add_runs<Rows>(at, steps, totals);
   }
 }
 
@@ -215,7 +214,7 @@ HWY_NOINLINE const std::uint8_t* multiply_tile(const StripProduct& product, std:
   for (std::size_t segment = 0; segment < segments; ++segment) {
     VI totals[Rows * Parts][kVectors];
     const std::size_t steps = std::min(segment_steps, weights.steps - segment * segment_steps);
-    sum_segment<Nibbles, Rows * Parts, Parts>(at, steps, totals);
+    sum_segment<Nibbles, Rows * Parts>(at, steps, totals);
     unrolled<Rows>([&](std::size_t r) BITLATHE_INLINE_LAMBDA {
       VI sums[kVectors];
       unrolled<kVectors>([&](std::size_t v) BITLATHE_INLINE_LAMBDA {
@@ -237,6 +236,8 @@ HWY_NOINLINE const std::uint8_t* multiply_tile(const StripProduct& product, std:
 
 template <bool Nibbles, std::size_t Parts>
 void multiply_panels(const StripProduct& product) {
+  constexpr auto kRuns =
+      Parts == 2 ? &IntegerPanels::Runs::four_bits : &IntegerPanels::Runs::seven_bits;
   const IntegerPanels& weights = product.weights;
   const std::size_t panel_bytes = weights.panel_bytes();
   for (std::size_t output = 0; output < kStripOutputs; output += kTileOutputs) {
@@ -249,7 +250,7 @@ void multiply_panels(const StripProduct& product) {
         .stride = product.activations.stride(),
         .weights = codes,
         .panel_bytes = panel_bytes,
-        .runs = Nibbles ? nullptr : weights.runs[panel].data(),
+        .runs = Nibbles ? nullptr : (weights.runs[panel].*kRuns).data(),
         .ahead = codes + panel_bytes,
         .ahead_end = is_last || product.rows == 1 ? codes : codes + 2 * panel_bytes - kStepBytes};
     for_each_row_tile<kTileRows<Nibbles> / Parts>(

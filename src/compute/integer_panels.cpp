@@ -18,11 +18,12 @@ constexpr std::size_t kShortestGroup = 16;
 
 const ScaledFormat& format_of(const TensorMeta& meta) { return *codec_of(meta.dtype()).scaled; }
 
-/// A step's 32 pairs each have a 16-bit sum. It is furthest from zero when the activations are 127
-/// at the weights of one sign and 0 at the others.
-void cut_into_runs(const std::int8_t* codes, std::size_t steps, std::vector<std::uint8_t>& runs) {
+/// A step's 32 pairs each have a 16-bit sum. It is furthest from zero when the activations are
+/// `top` at the weights of one sign and 0 at the others.
+void cut_into_runs(const std::int8_t* codes, std::size_t steps, int top,
+                   std::vector<std::uint8_t>& runs) {
   constexpr std::size_t kPairs = kStepBytes / 2;
-  constexpr std::int16_t kBudget = INT16_MAX / 127;
+  const int budget = INT16_MAX / top;
   std::array<std::int16_t, kPairs> above = {};
   std::array<std::int16_t, kPairs> below = {};
   std::uint8_t length = 0;
@@ -36,7 +37,7 @@ void cut_into_runs(const std::int8_t* codes, std::size_t steps, std::vector<std:
       furthest = std::max(furthest, std::max(above[i], below[i]));
     }
     // One step alone always fits, as 2 * 128 is within the budget.
-    if (furthest <= kBudget && length < UINT8_MAX) {
+    if (furthest <= budget && length < UINT8_MAX) {
       ++length;
       ++step;
     } else {
@@ -82,10 +83,10 @@ class Packer {
     const auto* packed = reinterpret_cast<const std::int8_t*>(panels_.panel(panel));
     const std::size_t segment_steps = panels_.segment_inputs / 4;
     for (std::size_t step = 0; step < panels_.steps; step += segment_steps) {
-      cut_into_runs(packed + step * kStepBytes, std::min(segment_steps, panels_.steps - step),
-                    panels_.runs[panel]);
+      const std::size_t steps = std::min(segment_steps, panels_.steps - step);
+      cut_into_runs(packed + step * kStepBytes, steps, 127, panels_.runs[panel].seven_bits);
+      cut_into_runs(packed + step * kStepBytes, steps, 15, panels_.runs[panel].four_bits);
     }
-    panels_.runs[panel].shrink_to_fit();
   }
 
  private:
@@ -229,7 +230,9 @@ TensorData IntegerPanels::unpack(const TensorMeta& meta, WeightLayout layout) co
 std::size_t IntegerPanels::byte_size() const {
   std::size_t bytes = codes.as_bytes().size() +
                       4 * (scales.size() + zero_points.size() + offsets.size() + sums.size());
-  for (const auto& lengths : runs) bytes += sizeof(std::vector<std::uint8_t>) + lengths.size();
+  for (const Runs& it : runs) {
+    bytes += sizeof(Runs) + it.seven_bits.capacity() + it.four_bits.capacity();
+  }
   return bytes;
 }
 

@@ -85,9 +85,13 @@ struct IntegerPanels {
   /// Of (stored code - zero point).
   std::vector<std::int32_t> sums = {};
 
-  /// For each panel of int8, its steps cut into runs whose pairwise products with any activations
-  /// of 0..127 add up within 16 bits. No run crosses a segment.
-  std::vector<std::vector<std::uint8_t>> runs = {};
+  /// A panel of int8's steps, cut into runs whose pairwise products with any activations of 7 bits,
+  /// or of 4, add up within 16 bits. No run crosses a segment.
+  struct Runs {
+    std::vector<std::uint8_t> seven_bits;
+    std::vector<std::uint8_t> four_bits;
+  };
+  std::vector<Runs> runs = {};
 };
 
 }  // namespace bitlathe
