@@ -52,20 +52,30 @@ def tidy_flags(command: str) -> list[str]:
     return [word for word in words if word.startswith(("-D", "-I", "-isystem", "-std="))]
 
 
+def precompile_usual_headers(flags: list[str]) -> Path:
+    """Reading these again for each file would be most of clang-tidy's time."""
+    headers = "algorithm chrono cmath filesystem functional map random set sstream fmt/ranges.h"
+    source = BUILD / "tidy.h"
+    source.write_text("".join(f"#include <{header}>\n" for header in headers.split()))
+    precompiled = source.with_suffix(".pch")
+    command = ["clang-22", "-xc++-header", "-fpch-instantiate-templates", "-DFMT_SHARED", *flags]
+    subprocess.run([*command, source, "-o", precompiled], check=True)
+    return precompiled
+
+
 def check_tidy(sources: list[Path]) -> bool:
     entries = json.loads((BUILD / "compile_commands.json").read_text())
     commands = {Path(entry["file"]).resolve(): entry["command"] for entry in entries}
     prefix = os.environ["CONDA_PREFIX"]
+    # Kernels are the same text on every SIMD target, so one is enough.
+    common = ["-std=c++20", "-DHWY_COMPILE_ONLY_STATIC", f"--gcc-toolchain={prefix}"]
+    common.append(f"-isystem{prefix}/include")
+    precompiled = precompile_usual_headers(common)
 
     def tidy(source: Path) -> bool:
         # A file outside the build, such as an example, needs the public headers alone.
-        flags = tidy_flags(commands.get(source.resolve(), "-std=c++20 -Iinclude"))
-        # Kernels are the same text on every SIMD target, so one is enough.
-        flags += [
-            "-DHWY_COMPILE_ONLY_STATIC",
-            f"--gcc-toolchain={prefix}",
-            f"-isystem{prefix}/include",
-        ]
+        flags = tidy_flags(commands.get(source.resolve(), "-Iinclude"))
+        flags += [*common, "-include-pch", str(precompiled)]
         result = subprocess.run(
             ["clang-tidy", "--quiet", str(source), "--", *flags], capture_output=True, text=True
         )

@@ -213,6 +213,7 @@ class LoadedModel final : public LlamaModel {
     const std::size_t count = out.size() / length;
     const llama_context_ptr sampler = make_runner(count, length);
     std::vector<std::mt19937_64> randoms;
+    randoms.reserve(count);
     for (std::size_t i = 0; i < count; ++i) randoms.emplace_back(first_seed + i);
     std::vector<float> chances;
     for (std::size_t position = 0; position < length; ++position) {
