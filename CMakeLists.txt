@@ -33,6 +33,7 @@ target_compile_definitions(bitlathe_internals INTERFACE
   "HWY_DISABLED_TARGETS=(HWY_SCALAR|HWY_SSSE3|HWY_SSE4|HWY_AVX3_ZEN4|HWY_AVX3_SPR|HWY_AVX10_2|HWY_ALL_SVE|HWY_RVV)")
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.cpp)
+list(FILTER library_sources EXCLUDE REGEX "/src/[a-z]+/onnx(/|_session)")  # see optional.cmake
 add_library(bitlathe STATIC ${library_sources})
 add_library(bitlathe::bitlathe ALIAS bitlathe)
 target_compile_features(bitlathe PUBLIC cxx_std_20)

@@ -13,7 +13,8 @@ namespace bitlathe::cli {
 namespace {
 
 constexpr const char* kInputHelp =
-    "A GGUF, .safetensors, .npz or .npy file, a Hugging Face checkpoint's folder, or hf://ORG/NAME";
+    "A GGUF, ONNX, .safetensors, .npz or .npy file, a Hugging Face checkpoint's folder, or "
+    "hf://ORG/NAME";
 
 class Parser {
  public:
@@ -84,6 +85,7 @@ class Parser {
         "  bitlathe quantize hf://HuggingFaceTB/SmolLM2-135M-Instruct -o smollm2.gguf\n"
         "  bitlathe quantize model-f16.gguf -o model.gguf --scheme iq4_xs --imatrix imatrix.gguf\n"
         "  bitlathe quantize model-f16.gguf -o model.gguf --size 90MB --calibration auto\n"
+        "  bitlathe quantize model.onnx -o model.int8.onnx --calibration samples.npz\n"
         "  bitlathe quantize checkpoint/ -o model.gguf --override 'ffn_down=q6_k' --dry-run\n"
         "  bitlathe quantize checkpoint/ -o compressed-tensors/ --scheme int4\n"
         "  bitlathe quantize model.safetensors -o int4.safetensors --scheme int4 --granularity "
@@ -113,7 +115,7 @@ class Parser {
         ->type_name("FILE");
     command
         .add_option("--calibration", options->calibration,
-                    "Text to calibrate on, or auto to have the model write it; loses far less")
+                    "Text to calibrate on, or auto to have the model write it; for ONNX, samples")
         ->type_name("PATH|auto");
     add_tokens(command, options->tokens);
     command
@@ -124,6 +126,18 @@ class Parser {
                     "Memory for calibration (default: half of the machine's)")
         ->type_name("8GB");
     command.add_flag("--force", options->force, "Replace an output folder that is not empty");
+    command
+        .add_option("--validation", options->validation,
+                    "ONNX: samples to measure on (default: some of --calibration)")
+        ->type_name("PATH");
+    command
+        .add_option("--max-error", options->max_error,
+                    "ONNX: keep nodes in float until every output is this close (default: 0.1)")
+        ->type_name("SHARE");
+    command
+        .add_option("--range", options->range,
+                    "ONNX: minmax, percentile[:P], stddev[:K], entropy or mse (default: the best)")
+        ->type_name("METHOD");
     command.add_flag("--dry-run", options->dry_run,
                      "Print the plan and the exact size; write nothing");
   }

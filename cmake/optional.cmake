@@ -2,6 +2,7 @@
 # what is missing when it is needed.
 option(BITLATHE_WITH_LAPACK "Round with error feedback, if LAPACK is found" ON)
 option(BITLATHE_WITH_LLAMA "Run language models, if llama.cpp is found" ON)
+option(BITLATHE_WITH_ONNX "Quantize ONNX models, if ONNX and ONNX Runtime are found" ON)
 
 if(BITLATHE_WITH_LAPACK)
   # llama.cpp may bring MKL, and a second BLAS in the process would take over its products.
@@ -28,5 +29,34 @@ if(BITLATHE_WITH_LLAMA)
     set_source_files_properties(src/runtimes/llama_model.cpp PROPERTIES
       COMPILE_DEFINITIONS BITLATHE_HAVE_LLAMA INCLUDE_DIRECTORIES ${BITLATHE_LLAMA_HEADERS})
     list(APPEND bitlathe_runtimes llama.cpp)
+  endif()
+endif()
+
+if(BITLATHE_WITH_ONNX)
+  find_path(BITLATHE_ORT_HEADERS onnxruntime_c_api.h PATH_SUFFIXES onnxruntime onnxruntime/core/session)
+  find_library(BITLATHE_ORT_LIBRARY onnxruntime)
+  find_package(Protobuf CONFIG QUIET)
+  if(Protobuf_FOUND)
+    find_package(ONNX CONFIG QUIET)
+  endif()
+  if(BITLATHE_ORT_HEADERS AND BITLATHE_ORT_LIBRARY AND ONNX_FOUND)
+    file(GLOB_RECURSE onnx_sources CONFIGURE_DEPENDS src/models/onnx/*.cpp src/pipeline/onnx/*.cpp)
+    target_sources(bitlathe PRIVATE ${onnx_sources} src/runtimes/onnx_session.cpp)
+    # By path again, and so that only the files which include these headers get their definitions.
+    target_link_libraries(bitlathe PRIVATE ${BITLATHE_ORT_LIBRARY})
+    foreach(library ONNX::onnx ONNX::onnx_proto protobuf::libprotobuf
+                    absl::log_internal_check_op absl::log_internal_message absl::log_internal_nullguard)
+      get_target_property(location ${library} LOCATION)
+      target_link_libraries(bitlathe PRIVATE ${location})
+    endforeach()
+    set_source_files_properties(src/models/onnx/read_model.cpp src/models/onnx/write_model.cpp PROPERTIES
+      COMPILE_DEFINITIONS "$<TARGET_PROPERTY:ONNX::onnx,INTERFACE_COMPILE_DEFINITIONS>"
+      INCLUDE_DIRECTORIES "$<TARGET_PROPERTY:ONNX::onnx,INTERFACE_INCLUDE_DIRECTORIES>"
+      COMPILE_OPTIONS -O1)
+    set_source_files_properties(src/runtimes/onnx_session.cpp PROPERTIES
+      INCLUDE_DIRECTORIES ${BITLATHE_ORT_HEADERS})
+    set_source_files_properties(src/pipeline/onnx_absent.cpp PROPERTIES
+      COMPILE_DEFINITIONS BITLATHE_HAVE_ONNX)
+    list(APPEND bitlathe_runtimes "ONNX Runtime")
   endif()
 endif()

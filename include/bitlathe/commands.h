@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -37,6 +38,13 @@ struct QuantizeFileOptions {
   std::string granularity = {};
   /// Replace an output folder that is not empty.
   bool force = false;
+  /// For ONNX, where `calibration` names samples of the inputs: the samples to measure on. Empty
+  /// holds some of those out.
+  std::filesystem::path validation = {};
+  /// For ONNX: the most relative error in any output, 0.1 if empty. Nodes stay in float to meet it.
+  std::optional<double> max_error = {};
+  /// For ONNX, as RangeMethod::parse takes it. Empty picks the one that measures best.
+  std::string range = {};
 };
 
 Report quantize_file(const QuantizeFileOptions& options,
@@ -50,6 +58,7 @@ struct CompareFilesOptions {
   std::string original;
   std::string quantized;
   /// If it is given, both models are run on it: a file of text, or "auto".
+  /// For ONNX, samples of the inputs.
   std::string data = {};
   /// How much of that text to use; 0 for 16,384.
   std::size_t tokens = 0;
@@ -71,6 +80,7 @@ struct CalibrateFileOptions {
   /// Count NaN and infinity and go on, instead of failing.
   bool skip_non_finite = false;
   /// If it is given, the one input is a model, which is run on it: a file of text, or "auto".
+  /// For ONNX, samples of the inputs.
   std::string data = {};
   /// How much of that text to use; 0 for 16,384.
   std::size_t tokens = 0;

@@ -37,6 +37,8 @@ struct Size {
 
 }  // namespace
 
+bool is_available() { return true; }
+
 void use_threads(int count) {
   if (MKL_Set_Num_Threads_Local != nullptr) MKL_Set_Num_Threads_Local(count);
   if (openblas_set_num_threads != nullptr) openblas_set_num_threads(count);
@@ -78,6 +80,7 @@ namespace {
 
 }  // namespace
 
+bool is_available() { return false; }
 void use_threads(int) {}
 void add_gram(std::size_t, std::size_t, View<const float>, float*) { fail_missing(); }
 void subtract_product(std::size_t, std::size_t, std::size_t, View<const float>, View<const float>,

@@ -13,6 +13,9 @@ struct View {
   std::size_t stride;
 };
 
+/// False in a build without LAPACK, where the routines below fail.
+bool is_available();
+
 /// Limits the threads of BLAS calls that others, such as llama.cpp, make from this thread.
 void use_threads(int count);
 

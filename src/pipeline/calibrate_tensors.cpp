@@ -8,10 +8,12 @@
 #include "core/fail.h"
 #include "core/parallel.h"
 #include "files/decoded.h"
+#include "files/paths.h"
 #include "files/statistics_file.h"
 #include "pipeline/chunks.h"
 #include "pipeline/execute.h"
 #include "pipeline/fields.h"
+#include "pipeline/onnx/commands.h"
 #include "pipeline/tensor_file_commands.h"
 
 namespace bitlathe {
@@ -54,6 +56,10 @@ void add_tensors(const TensorFile& file, const CalibrationOptions& options, Name
 }
 
 NamedStatistics gather(const CalibrateFileOptions& options, const Context& context) {
+  if (std::ranges::any_of(options.inputs,
+                          [](const auto& input) { return has_ending(input, ".onnx"); })) {
+    return onnx::gather_statistics(options, context);
+  }
   CalibrationOptions settings = {.non_finite =
                                      options.skip_non_finite ? NonFinite::Skip : NonFinite::Refuse};
   std::size_t bins = options.bins;

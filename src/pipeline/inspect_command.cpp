@@ -1,9 +1,11 @@
 #include <algorithm>
 
 #include "bitlathe/commands.h"
+#include "files/paths.h"
 #include "files/tensor_file.h"
 #include "models/open_model.h"
 #include "pipeline/fields.h"
+#include "pipeline/onnx/commands.h"
 
 namespace bitlathe {
 namespace {
@@ -16,6 +18,7 @@ Record metadata_record(std::string_view key, std::string_view type, std::string_
 }  // namespace
 
 Report inspect_file(const std::string& input, const Context& context) {
+  if (has_ending(input, ".onnx")) return onnx::inspect_model(input, context);
   const std::filesystem::path path = resolve_input(input, context);
   TensorFile file = {container_of(path)};
   Table metadata{"metadata", "Metadata", {}};

@@ -23,7 +23,14 @@ Report list_schemes() {
          bits_per_weight_field(codec.block_bytes, codec.block_values),
          count_field("block_values", "rows are multiples of", codec.block_values)});
   }
-  return {.command = "schemes", .tables = {presets, types, tensor_scheme_table()}};
+  Table onnx{"onnx_schemes", "Schemes, for --scheme with ONNX output", {}};
+  for (const auto& [name, description] :
+       {std::pair("int8", "static with --calibration, otherwise dynamic"),
+        std::pair("int4", "weights in blocks"), std::pair("f16", "weights and activations")}) {
+    onnx.rows.push_back(
+        {text_field("name", "name", name), text_field("description", "description", description)});
+  }
+  return {.command = "schemes", .tables = {presets, types, tensor_scheme_table(), onnx}};
 }
 
 }  // namespace bitlathe

@@ -1,0 +1,272 @@
+#include "models/onnx/weights.h"
+
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+
+#include "calibration/blas.h"
+#include "calibration/feedback_factor.h"
+#include "codecs/floats.h"
+#include "core/fail.h"
+#include "core/parallel.h"
+#include "core/sizes.h"
+
+namespace bitlathe::onnx {
+namespace {
+
+constexpr std::size_t kLongestSpan = 1536;
+constexpr float kLargestPair = 128;
+/// Rows that are rounded together, and columns whose errors are fed back in one product.
+constexpr std::size_t kPanelRows = 128;
+constexpr std::size_t kWindow = 32;
+constexpr int kInt4Code = 22;
+
+/// To nearest, ties to even, for |x| < 2^22.
+float nearest(float x) {
+  constexpr float kShift = 12582912;
+  return x + kShift - kShift;
+}
+
+/// The int4 scale with the least squared error, of those that put the extreme value near code -8.
+float block_scale(std::span<const float> values) {
+  const float extreme = std::ranges::max(values, {}, [](float value) { return std::abs(value); });
+  if (std::abs(extreme) < 16 * FLT_MIN) return FLT_MIN;
+  float best = 0;
+  float least = INFINITY;
+  for (const float code : {-8.0F, -7.0F, -7.5F, -8.5F, -9.0F}) {
+    float error = 0;
+    for (const float value : values) {
+      const float exact = value / extreme * code;
+      const float gap = exact - nearest(std::clamp(exact, -8.0F, 7.0F));
+      error += gap * gap;
+    }
+    if (error / (code * code) < least) {
+      least = error / (code * code);
+      best = extreme / code;
+    }
+  }
+  return best;
+}
+
+class Rounder {
+ public:
+  Rounder(const Model& model, const Layer& layer, const RoundingOptions& options)
+      : layer_(layer),
+        options_(options),
+        matrix_(matrix_of(model, layer)),
+        weights_(matrix_.as_slice<float>()),
+        is_int4_(options.form == Form::Blocks),
+        block_(is_int4_ ? options.block_size : layer.columns),
+        scales_(divide_up(layer.columns, block_) * layer.rows),
+        codes_(weights_.size()) {
+    if (options.form != Form::Static && options.form != Form::Dynamic) return;
+    const std::size_t channels = layer.columns / layer.taps;
+    for (std::size_t column = 0; column < layer.columns; ++column) {
+      const std::size_t other = (column % layer.taps * channels + column / layer.taps) ^ 1;
+      partners_.push_back(other < layer.columns ? other % channels * layer.taps + other / channels
+                                                : kAlone);
+    }
+  }
+
+  RoundedWeights round(const Shape& shape, const Context& context) && {
+    parallel_for(context, layer_.rows, kPanelRows, [&](std::size_t begin, std::size_t end) {
+      for (std::size_t row = begin; row < end; ++row) {
+        choose_scales(row);
+        for (std::size_t column = 0; !options_.feedback && column < layer_.columns; ++column) {
+          round_one(row, column, weights_[row * layer_.columns + column]);
+        }
+      }
+    });
+    if (options_.feedback) {
+      for (const InputMoments::Span& span : options_.inputs->spans()) round_span(span, context);
+    }
+    RoundedWeights result;
+    result.block_size = block_;
+    measure(result);
+    const std::size_t rows = layer_.rows;
+    const Shape scale_shape = is_int4_ ? Shape{scales_.size() / rows, rows} : Shape{rows};
+    result.scales = TensorData(std::move(scales_), scale_shape);
+    TensorData codes = layer_.kind == Layer::Kind::Product
+                           ? transposed(TensorData(std::move(codes_), {rows, layer_.columns}))
+                           : TensorData(std::move(codes_), shape);
+    result.codes = is_int4_ ? packed(codes) : make_constant(std::move(codes));
+    return result;
+  }
+
+ private:
+  static constexpr std::size_t kAlone = SIZE_MAX;
+
+  /// ONNX packs int4 over the whole tensor, with no padding after a row.
+  static std::shared_ptr<const Constant> packed(const TensorData& codes) {
+    const std::span<const std::int8_t> values = codes.as_slice<std::int8_t>();
+    std::vector<std::uint8_t> bytes(divide_up(values.size(), 2));
+    for (std::size_t i = 0; i < values.size(); ++i) bytes[i / 2] |= (values[i] & 15) << (i % 2 * 4);
+    const Shape length = {bytes.size()};
+    return std::make_shared<Constant>(
+        Constant{codes.shape(), kInt4Code, {std::move(bytes), length}});
+  }
+
+  float& scale_at(std::size_t row, std::size_t column) {
+    return scales_[(is_int4_ ? column / block_ * layer_.rows : 0) + row];
+  }
+
+  void choose_scales(std::size_t row) {
+    const std::span<const float> values = weights_.subspan(row * layer_.columns, layer_.columns);
+    for (std::size_t first = 0; is_int4_ && first < values.size(); first += block_) {
+      scale_at(row, first) =
+          block_scale(values.subspan(first, std::min(block_, values.size() - first)));
+    }
+    if (is_int4_) return;
+    float scale = options_.least_scales.empty() ? 0 : options_.least_scales[row];
+    for (std::size_t column = 0; column < values.size(); ++column) {
+      scale = std::max(scale, std::abs(values[column]) * (1 / 127.0F));
+      if (partners_.empty() || partners_[column] == kAlone) continue;
+      scale = std::max(scale, std::abs(values[column] / kLargestPair +
+                                       values[partners_[column]] / kLargestPair));
+    }
+    scales_[row] = std::max(scale, FLT_MIN);
+  }
+
+  /// Returns the error. A partner that is not rounded yet has the code 0, which limits nothing.
+  float round_one(std::size_t row, std::size_t column, float value) {
+    std::int8_t* codes = &codes_[row * layer_.columns];
+    float low = is_int4_ ? -8 : -127;
+    float high = is_int4_ ? 7 : 127;
+    if (!partners_.empty() && partners_[column] != kAlone) {
+      const float partner = codes[partners_[column]];
+      low = std::max(low, -kLargestPair - partner);
+      high = std::min(high, kLargestPair - partner);
+    }
+    const float scale = scale_at(row, column);
+    const float code = nearest(std::max(low, std::min(high, value / scale)));
+    codes[column] = static_cast<std::int8_t>(code);
+    return value - code * scale;
+  }
+
+  void round_span(const InputMoments::Span& span, const Context& context) {
+    const FeedbackFactor factor(span.moments, {});
+    const std::size_t size = factor.size();
+    const std::size_t group_rows = layer_.rows / layer_.groups;
+    parallel_for(context, group_rows, kPanelRows, [&](std::size_t begin, std::size_t end) {
+      const std::size_t rows = end - begin;
+      const std::size_t top = span.group * group_rows + begin;
+      // [position in the factor's order][row]. Once rounded, a value gives way to its error.
+      std::vector<float> values(size * rows);
+      for (std::size_t row = 0; row < rows; ++row) {
+        const float* source = &weights_[(top + row) * layer_.columns + span.first];
+        for (std::size_t j = 0; j < size; ++j) values[j * rows + row] = source[factor.column(j)];
+      }
+      const auto feed_back = [&](std::size_t first, std::size_t last, std::size_t limit) {
+        if (last == limit) return;
+        blas::subtract_product(limit - last, rows, last - first, {factor.at(first, last), size},
+                               {&values[first * rows], rows}, {&values[last * rows], rows});
+      };
+      for (std::size_t window = 0; window < size; window += kWindow) {
+        const std::size_t limit = std::min(window + kWindow, size);
+        for (std::size_t j = window; j < limit; ++j) {
+          for (std::size_t row = 0; row < rows; ++row) {
+            float& value = values[j * rows + row];
+            value = round_one(top + row, span.first + factor.column(j), value) / *factor.at(j, j);
+          }
+          feed_back(j, j + 1, limit);
+        }
+        feed_back(window, limit, size);
+      }
+    });
+  }
+
+  void measure(RoundedWeights& result) {
+    std::vector<float> restored(layer_.columns);
+    std::vector<double> means;
+    for (std::size_t i = 0; options_.inputs != nullptr && i < layer_.groups * layer_.columns; ++i) {
+      means.push_back(options_.inputs->mean(i / layer_.columns, i % layer_.columns));
+    }
+    for (std::size_t row = 0; row < layer_.rows; ++row) {
+      const std::span<const float> values = weights_.subspan(row * layer_.columns, layer_.columns);
+      for (std::size_t column = 0; column < values.size(); ++column) {
+        restored[column] =
+            static_cast<float>(codes_[row * layer_.columns + column]) * scale_at(row, column);
+      }
+      result.error.add(values, restored);
+      const std::size_t first = layer_.first_channel(row) * layer_.taps;
+      double lost = 0;
+      for (std::size_t column = 0; !means.empty() && column < values.size(); ++column) {
+        lost += (values[column] - restored[column]) * means[first + column];
+      }
+      result.lost_means.push_back(static_cast<float>(lost));
+    }
+  }
+
+  const Layer& layer_;
+  const RoundingOptions& options_;
+  TensorData matrix_;
+  std::span<const float> weights_;
+  bool is_int4_;
+  std::size_t block_;
+  std::vector<float> scales_;
+  std::vector<std::int8_t> codes_;
+  /// The column that each is paired with; empty if the layer runs in float.
+  std::vector<std::size_t> partners_;
+};
+
+}  // namespace
+
+InputMoments::InputMoments(const Layer& layer, bool with_products)
+    : columns_(layer.columns), sums_(layer.groups * layer.columns) {
+  const std::size_t length = divide_up(columns_, divide_up(columns_, kLongestSpan));
+  for (std::size_t group = 0; with_products && group < layer.groups; ++group) {
+    for (std::size_t first = 0; first < columns_; first += length) {
+      spans_.push_back(
+          {group, first, {std::min(length, columns_ - first), SecondMoments::Keep::AllProducts}});
+    }
+  }
+}
+
+void InputMoments::add(std::span<const float> vectors) {
+  const std::size_t width = sums_.size();
+  for (std::size_t first = 0; first < vectors.size(); first += width) {
+    const std::span<const float> vector = vectors.subspan(first, width);
+    if (find_unencodable(vector, FLT_MAX)) continue;
+    std::ranges::transform(sums_, vector, sums_.begin(), std::plus());
+    ++count_;
+  }
+  std::vector<float> part;
+  for (Span& span : spans_) {
+    part.clear();
+    for (std::size_t first = span.group * columns_ + span.first; first < vectors.size();
+         first += width) {
+      part.insert(part.end(), &vectors[first], &vectors[first] + span.moments.columns());
+    }
+    span.moments.add(part);
+  }
+}
+
+double InputMoments::mean(std::size_t group, std::size_t column) const {
+  return count_ == 0 ? 0 : sums_[group * columns_ + column] / static_cast<double>(count_);
+}
+
+void require_finite(const Model& model, const Layer& layer) {
+  for (const std::string& name : {layer.weight, layer.bias}) {
+    const TensorData* data = model.floats(name);
+    if (data == nullptr) continue;
+    if (const auto index = find_unencodable(data->as_slice<float>(), FLT_MAX)) {
+      fail(ErrorCode::NonFinite,
+           "\"{}\" holds {} at index {}, which cannot be quantized; repair the model, or keep the "
+           "node \"{}\" in float with --override",
+           name, data->as_slice<float>()[*index], *index, layer.node);
+    }
+  }
+}
+
+RoundedWeights round_weights(const Model& model, const Layer& layer, const RoundingOptions& options,
+                             const Context& context) {
+  RoundingOptions usable = options;
+  usable.feedback =
+      options.feedback && options.inputs != nullptr && !options.inputs->spans().empty() &&
+      std::ranges::all_of(options.inputs->spans(), [](const InputMoments::Span& span) {
+        return span.moments.samples() != 0;
+      });
+  return Rounder(model, layer, usable).round(model.floats(layer.weight)->shape(), context);
+}
+
+}  // namespace bitlathe::onnx

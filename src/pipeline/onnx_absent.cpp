@@ -1,0 +1,25 @@
+// Stands in for pipeline/onnx/ in a build without ONNX.
+#ifndef BITLATHE_HAVE_ONNX
+
+#include "core/fail.h"
+#include "pipeline/onnx/commands.h"
+
+namespace bitlathe::onnx {
+namespace {
+
+[[noreturn]] void fail_missing() {
+  fail(ErrorCode::Unsupported,
+       "this build of bitlathe leaves out ONNX; build it from source with ./dev, or install "
+       "onnxruntime-cpp and onnx from conda-forge and configure with -DBITLATHE_WITH_ONNX=ON");
+}
+
+}  // namespace
+
+Report quantize_model(const QuantizeFileOptions&, const Context&) { fail_missing(); }
+Report inspect_model(const std::string&, const Context&) { fail_missing(); }
+Report compare_models(const CompareFilesOptions&, const Context&) { fail_missing(); }
+NamedStatistics gather_statistics(const CalibrateFileOptions&, const Context&) { fail_missing(); }
+
+}  // namespace bitlathe::onnx
+
+#endif

@@ -1,0 +1,194 @@
+"""Samples and models as users bring them, and inspect, compare and calibrate for ONNX."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx_models import Builder, error, images, residual_network, text_encoder, tokens, value
+from safetensors.numpy import save_file
+
+
+@pytest.fixture
+def network(tmp_path):
+    return residual_network(tmp_path / "model.onnx")
+
+
+@pytest.fixture
+def output(tmp_path):
+    return tmp_path / "out.onnx"
+
+
+def test_every_container_gives_the_same_statistics(bitlathe, network, tmp_path):
+    x = images(6)
+    np.save(tmp_path / "plain.npy", x)
+    np.save(tmp_path / "odd.npy", np.asfortranarray(x.astype(">f8")))
+    np.save(tmp_path / "stacked.npy", x[:, None])
+    np.savez(tmp_path / "unnamed.npz", x)
+    np.savez_compressed(tmp_path / "labelled.npz", labels=np.arange(6), image=x)
+    save_file({"image": x}, tmp_path / "named.safetensors")
+    (tmp_path / "folder").mkdir()
+    for i, image in enumerate(x):
+        np.save(tmp_path / "folder" / f"{i}.npy", image)
+    results = [
+        bitlathe("calibrate", network, "--data", path)["tensors"]
+        for path in tmp_path.iterdir()
+        if path != network
+    ]
+    assert len(results) == 7 and all(result == results[0] for result in results)
+    (image,) = (row for row in results[0] if row["name"] == "image")
+    assert (image["count"], image["min"], image["max"]) == (x.size, x.min(), x.max())
+
+
+def test_saved_statistics_can_be_read_again(bitlathe, network, tmp_path):
+    np.save(tmp_path / "x.npy", images(2))
+    saved = tmp_path / "statistics.safetensors"
+    report = bitlathe("calibrate", network, "--data", tmp_path / "x.npy", "-o", saved)
+    assert bitlathe("calibrate", saved)["ranges"] == report["ranges"]
+    assert "--data" in bitlathe.fails("calibrate", network, status=2)
+
+
+def test_samples_of_different_lengths(bitlathe, tmp_path, output):
+    source = text_encoder(tmp_path / "model.onnx")
+    (tmp_path / "samples").mkdir()
+    for length in range(3, 19):
+        arrays = {name: x.astype(np.int32) for name, x in tokens(2, length, length).items()}
+        np.savez(tmp_path / "samples" / f"{length}.npz", **arrays)
+    report = bitlathe("quantize", source, "-o", output, "--calibration", tmp_path / "samples")
+    assert report["calibration_samples"] + report["held_out_samples"] == 32
+    assert error(source, output, tokens(2, 40)) < 0.04
+
+
+@pytest.mark.parametrize(
+    ("arrays", "cause"),
+    [
+        ({"pixels": images(2)}, 'no array is named "image"'),
+        ({"image": images(2).transpose(0, 2, 3, 1)}, "wrong shape"),
+        ({"image": images(2).astype(np.int8)}, "wrong type"),
+    ],
+)
+def test_wrong_samples_show_what_the_model_expects(bitlathe, network, output, arrays, cause):
+    samples = output.with_name("samples.npz")
+    np.savez(samples, **arrays)
+    message = bitlathe.fails("quantize", network, "-o", output, "--calibration", samples)
+    assert cause in message and '"image": f32 [batch, 3, height, width]' in message
+    assert str(list(next(iter(arrays.values())).shape)) in message
+    assert set(output.parent.iterdir()) == {network, samples}
+
+
+def test_a_sample_that_the_model_rejects_is_named(bitlathe, tmp_path, output):
+    source = text_encoder(tmp_path / "model.onnx")
+    arrays = tokens(8)
+    arrays["ids"][5, 0] = 1000
+    np.savez(tmp_path / "x.npz", **arrays)
+    message = bitlathe.fails("quantize", source, "-o", output, "--calibration", tmp_path / "x.npz")
+    assert "on sample 5 of" in message
+
+
+def test_nan_activations_are_skipped_and_counted(bitlathe, tmp_path, output):
+    b = Builder()
+    b.linear("x", 16, 16, name="y")
+    shape = ["n", "t", 16]
+    source = b.save(tmp_path / "model.onnx", [value("x", shape)], [value("y", shape)])
+    x = b.normal(16, 10, 16)
+    x[:, -1] = np.nan
+    np.save(tmp_path / "x.npy", x)
+    command = ("quantize", source, "-o", output, "--calibration", tmp_path / "x.npy")
+    report = bitlathe(*command)
+    assert any("skipped 192 values" in text for text in report["warnings"])
+    assert 0 < error(source, output, {"x": x[:, :-1]}) < 0.03
+    np.save(tmp_path / "x.npy", x * np.nan)
+    assert "NaN or infinite on every sample" in bitlathe.fails(*command)
+
+
+def test_bad_models_leave_the_output_alone(bitlathe, network, output):
+    def refusal():
+        output.write_text("before")
+        message = bitlathe.fails("quantize", network, "-o", output)
+        assert output.read_text() == "before"
+        return message
+
+    good = network.read_bytes()
+    bitlathe("quantize", network, "-o", output)
+    bitlathe("quantize", network, "-o", output, "--scheme", "int4")
+    network.write_bytes(output.read_bytes())
+    assert "already quantized" in refusal()
+    network.write_bytes(good[: len(good) // 2])
+    assert "cut short" in refusal()
+    network.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n")
+    assert "LFS" in refusal()
+
+    model = onnx.load_from_string(good)
+    model.graph.node[0].input[0] = "nowhere"
+    onnx.save(model, network)
+    assert "not a valid ONNX model" in refusal()
+
+    model = onnx.load_from_string(good)
+    onnx.external_data_helper.set_external_data(model.graph.initializer[0], "../elsewhere")
+    network.write_bytes(model.SerializeToString())
+    assert "outside the model's folder" in refusal()
+
+    b = Builder()
+    weights = b.normal(4, 4)
+    weights[1, 2] = np.inf
+    b.MatMul("x", b.constant(weights, "w"), name="y")
+    b.save(network, [value("x", [1, 4])], [value("y", [1, 4])])
+    assert '"w" holds inf at index 6' in refusal()
+
+    b = Builder()
+    b.Relu("x", name="y")
+    b.save(network, [value("x", [1, 4])], [value("y", [1, 4])])
+    assert "nothing to quantize" in refusal()
+
+
+@pytest.mark.parametrize(
+    ("flags", "cure"),
+    [
+        (["--scheme", "q4_k_m"], "int8, int4 or f16"),
+        (["--range", "mse"], "--calibration"),
+        (["--max-error", "0.1"], "--validation"),
+        (["--max-error", "nan"], "such as 0.05"),
+        (["--override", "x=int4"], "REGEX=f32"),
+        (["--scheme", "int4", "--granularity", "group:20"], "group:16"),
+        (["--size", "1MB"], "language models"),
+    ],
+)
+def test_flags_that_make_no_sense(bitlathe, network, output, flags, cure):
+    assert cure in bitlathe.fails("quantize", network, "-o", output, *flags, status=2)
+
+
+def test_outputs_that_make_no_sense(bitlathe, network, output):
+    assert "also an input" in bitlathe.fails("quantize", network, "-o", network, status=2)
+    other = output.with_suffix(".gguf")
+    assert ".onnx" in bitlathe.fails("quantize", network, "-o", other, status=2)
+    message = bitlathe.fails("quantize", "in.gguf", "-o", other, "--max-error", "1", status=2)
+    assert "ONNX" in message
+
+
+def test_a_dry_run_gives_the_exact_size(bitlathe, network, output):
+    planned = bitlathe("quantize", network, "-o", output, "--dry-run")
+    assert not output.exists()
+    bitlathe("quantize", network, "-o", output)
+    assert planned["output_bytes"] == output.stat().st_size
+
+
+def test_inspect(bitlathe, network):
+    report = bitlathe("inspect", network)
+    graph = onnx.load(network).graph
+    assert (report["format"], report["opset"], report["nodes"]) == ("onnx", 17, len(graph.node))
+    assert report["weights"] == sum(np.prod(tensor.dims) for tensor in graph.initializer)
+    assert report["inputs"] == [{"name": "image", "type": "f32 [batch, 3, height, width]"}]
+    assert {"op": "Conv", "nodes": 6} in report["operators"]
+
+
+def test_compare_agrees_with_onnx_runtime(bitlathe, network, output, tmp_path):
+    bitlathe("quantize", network, "-o", output)
+    data = ("--data", tmp_path / "x.npy")
+    np.save(data[1], images(5))
+    report = bitlathe("compare", network, output, *data)
+    wanted = error(network, output, {"image": images(5)})
+    assert report["output_error"] == pytest.approx(wanted, rel=0.01)
+    assert report["samples"] == 5 and report["speedup"] > 0
+    assert bitlathe("compare", network, network, *data)["output_error"] == 0
+    assert "--data" in bitlathe.fails("compare", network, output, status=2)
+    assert 'no input named "image"' in bitlathe.fails(
+        "compare", network, text_encoder(output), *data
+    )
