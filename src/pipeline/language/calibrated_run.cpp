@@ -165,7 +165,7 @@ void CalibratedRun::announce(const Plan& plan, const SizeTarget* target) const {
   double chunks =
       text * static_cast<double>(passes + 1) / 2 * (target != nullptr && passes > 1 ? 2 : 1) +
       2 * kHeldOutChunks;
-  if (!text_) chunks += 2 * text;
+  if (!text_) chunks += 3 * text;
   if (target != nullptr) {
     chunks += static_cast<double>(site_of_.size() * probe_tokens(site_of_.size())) /
               static_cast<double>(pool_[0].chunk_tokens()) * 1.5;
