@@ -55,6 +55,9 @@ def quantize_file(
     tokens: int | None = None,
     size: str | None = None,
     max_memory: str | None = None,
+    validation: PathLike | None = None,
+    max_error: float | None = None,
+    range: str | None = None,
     force: bool = False,
     dry_run: bool = False,
 ) -> Report:

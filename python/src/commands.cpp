@@ -1,6 +1,7 @@
 #include "bitlathe/commands.h"
 
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -34,6 +35,9 @@ void bind_commands(nb::module_& module) {
       .def_rw("tokens", &QuantizeFileOptions::tokens)
       .def_rw("size", &QuantizeFileOptions::size)
       .def_rw("max_memory", &QuantizeFileOptions::max_memory)
+      .def_rw("validation", &QuantizeFileOptions::validation)
+      .def_rw("max_error", &QuantizeFileOptions::max_error)
+      .def_rw("range", &QuantizeFileOptions::range)
       .def_rw("force", &QuantizeFileOptions::force)
       .def_rw("dry_run", &QuantizeFileOptions::dry_run);
   bind_command(module, "compare_files", "CompareFilesOptions", compare_files)
