@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import timeit
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -131,12 +132,11 @@ def rival_seconds(rival: Rival, x: Any) -> float:
     """Less the time of the same call on one value, which is Python's and the framework's."""
 
     def seconds(work: Work) -> float:
-        count = math.ceil(0.02 / best_seconds(work, 2))
-        return best_seconds(lambda: all(work() is not x for _ in range(count)), 5) / count
+        count = math.ceil(0.02 / best_seconds(work, 1))
+        return min(timeit.repeat(work, number=count, repeat=3 if count == 1 else 7)) / count
 
     pairs = zip(rival(x), rival(x[:1, :1].clone()), strict=True)
-    # The observer does the same work on its histogram for any batch, and that is no overhead.
-    return min(seconds(whole) - (0 if rival is observe else seconds(tiny)) for whole, tiny in pairs)
+    return min(seconds(whole) - seconds(tiny) for whole, tiny in pairs)
 
 
 def measure(wanted: list[Row], shape: tuple[int, int], threads: int) -> Iterator[list[str]]:

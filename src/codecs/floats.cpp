@@ -42,9 +42,17 @@ HWY_INLINE void convert_all(DIn d_in, DOut /*d_out*/, const void* in, std::size_
 }
 
 void narrow_to_f16(const float* in, std::size_t count, std::byte* out) {
-  convert_all(DF(), DHalf(), in, count, out, [](VF x) HWY_ATTR {
+  const auto narrowed = [](VF x) HWY_ATTR {
     return hn::BitCast(DHalf(), hn::DemoteTo(hn::Rebind<hwy::float16_t, DF>(), x));
-  });
+  };
+  // With whole vectors stored, twice as many lines are on their way from memory at a time.
+  std::size_t i = 0;
+  for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
+    const auto both = hn::Combine(hn::Twice<DHalf>(), narrowed(hn::LoadU(DF(), in + i + kLanes)),
+                                  narrowed(hn::LoadU(DF(), in + i)));
+    hn::StoreU(hn::BitCast(DB(), both), DB(), reinterpret_cast<std::uint8_t*>(out + 2 * i));
+  }
+  convert_all(DF(), DHalf(), in + i, count - i, out + 2 * i, narrowed);
 }
 
 void widen_f16(const std::byte* in, std::size_t count, float* out) {
@@ -66,6 +74,8 @@ void narrow_to_bf16(const float* in, std::size_t count, std::byte* out) {
     const VF low = hn::LoadU(DF(), in + i);
     const VF high = hn::LoadU(DF(), in + i + kLanes);
     if (!hn::AllFalse(DF(), hn::IsEitherNaN(low, high))) break;
+    // This loop is too long for the processor to read far enough ahead by itself.
+    __builtin_prefetch(in + i + 512);
     const VS both = hn::OrderedDemote2To(DS(), hn::ShiftRight<16>(rounded(low)),
                                          hn::ShiftRight<16>(rounded(high)));
     hn::StoreU(hn::BitCast(DB(), both), DB(), reinterpret_cast<std::uint8_t*>(out + 2 * i));

@@ -49,8 +49,18 @@ HWY_FLATTEN bool to_integers(const ScaledFormat& format, std::span<const float> 
   });
 }
 
+HWY_INLINE VF signed_bytes(VCode codes) {
+  return hn::ConvertTo(DF(), hn::PromoteTo(DI(), hn::BitCast(hn::RebindToSigned<DCode>(), codes)));
+}
+
 HWY_FLATTEN void from_integers(const ScaledFormat& format, const std::uint8_t* codes,
                                const Scaling& scaling, std::span<float> values) {
+  if (format.lowest == INT8_MIN && scaling.zero_points == nullptr && scaling.offsets == nullptr) {
+    decode_runs(codes, scaling, values, [](VCode code, const LaneParams& params) HWY_ATTR {
+      return hn::Mul(signed_bytes(code), params.scale);
+    });
+    return;
+  }
   // Flipping the sign bit of a signed code gives its distance from the lowest.
   const VI sign_bit = hn::Set(DI(), -format.lowest);
   const auto scaled = [&](VCode code, const LaneParams& params) HWY_ATTR {
@@ -88,8 +98,7 @@ HWY_FLATTEN bool to_thresholded(std::span<const float> values, const Scaling& sc
 HWY_FLATTEN void from_thresholded(const std::uint8_t* codes, const Scaling& scaling,
                                   std::span<float> values) {
   decode_runs(codes, scaling, values, [](VCode code, const LaneParams& params) HWY_ATTR {
-    const VI steps = hn::PromoteTo(DI(), hn::BitCast(hn::RebindToSigned<DCode>(), code));
-    return hn::Mul(hn::Div(hn::ConvertTo(DF(), steps), hn::Set(DF(), 127)), params.scale);
+    return hn::Mul(hn::Div(signed_bytes(code), hn::Set(DF(), 127)), params.scale);
   });
 }
 

@@ -21,14 +21,17 @@ HWY_INLINE VI key_of(VI bits) {
 
 void widen_each(const float* values, std::size_t count, std::int32_t* lows, std::int32_t* highs) {
   const DI di;
-  const auto widen = [&](std::size_t i, std::size_t n) HWY_ATTR {
-    const VI key = key_of(hn::BitCast(di, hn::LoadN(DF(), values + i, n)));
-    hn::StoreN(hn::Min(hn::LoadN(di, lows + i, n), key), di, lows + i, n);
-    hn::StoreN(hn::Max(hn::LoadN(di, highs + i, n), key), di, highs + i, n);
-  };
   std::size_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) widen(i, kLanes);
-  if (i < count) widen(i, count - i);
+  for (; i + kLanes <= count; i += kLanes) {
+    const VI key = key_of(hn::BitCast(di, hn::LoadU(DF(), values + i)));
+    hn::StoreU(hn::Min(hn::LoadU(di, lows + i), key), di, lows + i);
+    hn::StoreU(hn::Max(hn::LoadU(di, highs + i), key), di, highs + i);
+  }
+  for (; i < count; ++i) {
+    const std::int32_t key = hn::GetLane(key_of(hn::BitCast(di, hn::Set(DF(), values[i]))));
+    lows[i] = std::min(lows[i], key);
+    highs[i] = std::max(highs[i], key);
+  }
 }
 
 // Three comparisons of the raw bits cost less than making keys. The unsigned largest is the lowest

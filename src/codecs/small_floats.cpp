@@ -79,11 +79,7 @@ struct SmallFloat {
     return hn::Or(half, hn::VecFromMask(d, hn::Eq(hn::And(half, fields), fields)));
   }
 
-  template <class V>
-  static HWY_INLINE VF value_of(V halves, VF scale) {
-    const VF wide = widen_f16_lanes(hn::BitCast(DHalf(), halves));
-    return hn::Mul(kHasInfinity ? wide : hn::Mul(wide, hn::Set(DF(), 1 << (15 - kBias))), scale);
-  }
+  static constexpr float kHalvesFactor = 1 << (15 - kBias);
 };
 
 template <class Work>
@@ -107,22 +103,27 @@ HWY_FLATTEN bool to_small_floats(const ScaledFormat& format, std::span<const flo
 HWY_FLATTEN void from_small_floats(const ScaledFormat& format, const std::uint8_t* codes,
                                    const Scaling& scaling, std::span<float> values) {
   with_layout(format, [&]<class Layout>(Layout) HWY_ATTR {
+    const DF d;
     const hn::Half<DS> half;
-    for_each_run(
-        values.size(), scaling, [&](std::size_t i, std::size_t end, auto params_at) HWY_ATTR {
-          for (; i + 2 * kLanes <= end; i += 2 * kLanes) {
-            const VS both = Layout::as_halves(DS(), hn::LoadU(hn::Half<DB>(), codes + i));
-            hn::StoreU(Layout::value_of(hn::LowerHalf(half, both), params_at(i, kLanes).scale),
-                       DF(), &values[i]);
-            hn::StoreU(
-                Layout::value_of(hn::UpperHalf(half, both), params_at(i + kLanes, kLanes).scale),
-                DF(), &values[i + kLanes]);
-          }
-          store_values(i, end, values.data(), [&](std::size_t at, std::size_t n) HWY_ATTR {
-            return Layout::value_of(Layout::as_halves(half, hn::LoadN(DCode(), codes + at, n)),
-                                    params_at(at, n).scale);
-          });
-        });
+    const VF factor = hn::Set(d, Layout::kHalvesFactor);
+    const auto widened = [](auto halves)
+                             HWY_ATTR { return widen_f16_lanes(hn::BitCast(DHalf(), halves)); };
+    const auto decode = [&](std::size_t i, std::size_t end, auto params_at) HWY_ATTR {
+      // The factor goes into the scale, unless that overflows.
+      for (; i + 2 * kLanes <= end; i += 2 * kLanes) {
+        const VF low = hn::Mul(params_at(i, kLanes).scale, factor);
+        const VF high = hn::Mul(params_at(i + kLanes, kLanes).scale, factor);
+        if (!hn::AllTrue(d, hn::Lt(hn::Max(low, high), hn::Inf(d)))) break;
+        const VS both = Layout::as_halves(DS(), hn::LoadU(hn::Half<DB>(), codes + i));
+        hn::StoreU(hn::Mul(widened(hn::LowerHalf(half, both)), low), d, &values[i]);
+        hn::StoreU(hn::Mul(widened(hn::UpperHalf(half, both)), high), d, &values[i + kLanes]);
+      }
+      store_values(i, end, values.data(), [&](std::size_t at, std::size_t n) HWY_ATTR {
+        const VF wide = widened(Layout::as_halves(half, hn::LoadN(DCode(), codes + at, n)));
+        return hn::Mul(hn::Mul(wide, factor), params_at(at, n).scale);
+      });
+    };
+    for_each_run(values.size(), scaling, decode);
   });
 }
 

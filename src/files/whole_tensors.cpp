@@ -33,7 +33,7 @@ void write(const TensorFileLayout& layout, std::span<const Named> tensors, const
     const Placement& placement = layout.placements[i];
     const Codec& codec = codec_of(meta.dtype());
     TileReader reader(tensors[i].tensor);
-    const Tiles tiles(meta.numel(), meta.row_length(), 8 * kPieceValues);
+    const Tiles tiles(meta, 8 * kPieceValues);
     for (std::size_t t = 0; t < tiles.size(); ++t) {
       throw_if_cancelled(context);
       sink(placement.offset + byte_offset(codec, meta.row_length(), tiles[t].begin),

@@ -19,20 +19,22 @@ bool fits_f32(const Codec& codec) {
 
 class TileConverter {
  public:
-  TileConverter(const TensorData& tensor, DType dtype, std::byte* out)
+  TileConverter(const TensorData& tensor, DType dtype)
       : from_(codec_of(tensor.dtype())),
         to_(codec_of(dtype)),
-        reader_(tensor),
-        writer_(to_, tensor.meta().row_length(), out),
-        out_(out) {}
+        row_(tensor.meta().row_length()),
+        reader_(tensor) {}
 
-  void operator()(Tile tile) {
-    std::byte* out = out_ + tile.begin * to_.block_bytes;
-    if (to_.scaled != nullptr) {
+  void operator()(Tile tile, std::byte* out) {
+    if (to_.scaled != nullptr && to_.block_values == 1) {
+      narrow_to_small_floats(*to_.scaled, narrowable_values(tile),
+                             reinterpret_cast<std::uint8_t*>(out));
+    } else if (to_.scaled != nullptr) {
       const std::span<const float> values = narrowable_values(tile);
-      if (to_.scaled->bits < 8) refuse_nan(values, tile);
-      narrow_to_small_floats(*to_.scaled, values, writer_.start(tile));
-      writer_.finish(tile);
+      refuse_nan(values, tile);
+      std::uint8_t* codes = codes_.take(tile.count).data();
+      narrow_to_small_floats(*to_.scaled, values, codes);
+      pack_tile(to_, row_, tile, codes, out);
     } else if (to_.dtype == DType::F32 &&
                reinterpret_cast<std::uintptr_t>(out) % alignof(float) == 0) {
       reader_.values_into(tile, reinterpret_cast<float*>(out));
@@ -73,10 +75,10 @@ class TileConverter {
 
   const Codec& from_;
   const Codec& to_;
+  std::size_t row_;
   TileReader reader_;
-  CodeWriter writer_;
+  Scratch<std::uint8_t> codes_;
   Scratch<float> odd_;
-  std::byte* out_;
 };
 
 void copy_elements(const TensorData& tensor, std::span<std::byte> out, const Context& context) {
@@ -115,8 +117,8 @@ void convert_into(const TensorData& tensor, DType dtype, std::span<std::byte> ou
     copy_elements(tensor, out, context);
     return;
   }
-  for_each_tile(context, Tiles(tensor.meta()),
-                [&] { return TileConverter(tensor, dtype, out.data()); });
+  fill_tiles(context, tensor.meta(), codec_of(dtype), out,
+             [&] { return TileConverter(tensor, dtype); });
 }
 
 TensorData TensorData::convert_dtype(DType dtype, const Context& context) const {

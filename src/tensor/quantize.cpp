@@ -224,9 +224,9 @@ TensorData dequantize(const TensorData& tensor, const Context& context) {
 void dequantize_into(const TensorData& tensor, std::span<float> out, const Context& context) {
   if (!tensor.is_quantized()) check_is_float(tensor, "dequantize");
   check_output(tensor.shape(), DType::F32, out.size_bytes());
-  for_each_tile(context, Tiles(tensor.meta()), [&] {
-    return [&, reader = TileReader(tensor)](Tile tile) mutable {
-      reader.values_into(tile, out.data() + tile.begin);
+  fill_tiles(context, tensor.meta(), codec_of(DType::F32), std::as_writable_bytes(out), [&] {
+    return [reader = TileReader(tensor)](Tile tile, std::byte* values) mutable {
+      reader.values_into(tile, reinterpret_cast<float*>(values));
     };
   });
 }

@@ -14,6 +14,7 @@
 #include "codecs/scaled.h"
 #include "core/parallel.h"
 #include "core/sizes.h"
+#include "core/streaming.h"
 #include "tensor/scale_layout.h"
 #include "tensor/scaled_tiles.h"
 
@@ -31,7 +32,8 @@ class Tiles {
         stretch_(unit == 0 ? 1 : std::max(unit, length / unit * unit)),
         length_(length),
         parts_(divide_up(stretch_, length)) {}
-  explicit Tiles(const TensorMeta& meta) : Tiles(meta.numel(), meta.row_length()) {}
+  explicit Tiles(const TensorMeta& meta, std::size_t length = kTileValues)
+      : Tiles(meta.numel(), meta.row_length(), length) {}
 
   [[nodiscard]] std::size_t size() const { return divide_up(count_, stretch_) * parts_; }
   [[nodiscard]] Tile operator[](std::size_t index) const {
@@ -57,7 +59,8 @@ class Tiles {
 /// Runs every tile through a worker; `make_worker()` gives one to each piece, for its buffers.
 template <class MakeWorker>
 void for_each_tile(const Context& context, const Tiles& tiles, const MakeWorker& make_worker) {
-  // No result depends on these pieces, so a small tensor can be shared out too.
+  // No result depends on these pieces, so a small tensor is shared out too, as far as that repays
+  // waking a thread.
   const std::size_t share = divide_up(tiles.size(), context.threads());
   const std::size_t grain = std::clamp(share, divide_up(tiles.per_piece(), 4), tiles.per_piece());
   parallel_for(context, tiles.size(), grain, [&](std::size_t first, std::size_t end) {
@@ -82,6 +85,26 @@ class Scratch {
   std::unique_ptr<T[]> memory_;
   std::size_t capacity_ = 0;
 };
+
+/// For work that memory limits: `worker(tile, bytes)` stores each tile of a contiguous result.
+template <class MakeWorker>
+void fill_tiles(const Context& context, const TensorMeta& source, const Codec& codec,
+                std::span<std::byte> out, const MakeWorker& make_worker) {
+  const std::size_t row = source.row_length();
+  // Streaming pays where most of the bytes moved are written. Its tiles are short, so that reading
+  // the next overlaps writing the last. Others are long, as the work is so light that going from
+  // tile to tile shows.
+  const bool streams = out.size() >= kStreamedBytes && codec.block_bytes >= sizeof(float);
+  const Tiles tiles(source, streams ? kTileValues / 4 : 4 * kTileValues);
+  for_each_tile(context, tiles, [&] {
+    return [&, worker = make_worker(), streamer = Streamer()](Tile tile) mutable {
+      std::byte* place = out.data() + byte_offset(codec, row, tile.begin);
+      if (!streams) return worker(tile, place);
+      worker(tile, streamer.room_for({place, byte_count(codec, row, tile)}));
+      streamer.send();
+    };
+  });
+}
 
 /// Copies elements of whole bytes between a tensor's storage and their row-major order.
 void gather(const TensorMeta& meta, const std::byte* storage, Tile tile, std::byte* out);

@@ -1,6 +1,7 @@
 #include "bitlathe/quantize.h"
 
 #include <cfloat>
+#include <cstring>
 #include <map>
 #include <numeric>
 
@@ -343,6 +344,23 @@ TEST(Quantize, WritesIntoTheCallersBuffers) {
   EXPECT_FAILS(quantize_into(tensor, scheme, std::span(codes).first(18)), ShapeMismatch,
                "20 bytes");
   EXPECT_FAILS(dequantize_into(view, std::span(values).first(35)), ShapeMismatch);
+}
+
+TEST(Quantize, LargeResultsGoAroundTheCachesUnchanged) {
+  const TensorData row = weights({1, 4099});
+  const TensorData rows =
+      row.view(TensorMeta::from_shape_and_strides({2050, 4099}, {0, 1}, 0, F32));
+  const TensorData codes = quantize(rows, Scheme::parse("int3,row"));
+  const Floats expected = fake_quantize(row, Scheme::parse("int3")).to_vec<float>();
+  Floats values(rows.num_elements() + 2, 9);
+  on_every_target([&] {
+    dequantize_into(codes, std::span(values).subspan(1, rows.num_elements()));
+    for (std::size_t start = 1; start + 1 < values.size(); start += expected.size()) {
+      ASSERT_EQ(std::memcmp(&values[start], expected.data(), 4 * expected.size()), 0);
+      std::memset(&values[start], 0, 4 * expected.size());
+    }
+    EXPECT_EQ(values.front() + values.back(), 18);
+  });
 }
 
 TEST(Quantize, BlockTypesAreThoseOfTheTable) {
