@@ -1,4 +1,4 @@
-// Stands in for pipeline/onnx/ in a build without ONNX.
+// Stands in for pipeline/onnx/ in a build without ONNX, and in the Python module.
 #ifndef BITLATHE_HAVE_ONNX
 
 #include "core/fail.h"
@@ -9,7 +9,7 @@ namespace {
 
 [[noreturn]] void fail_missing() {
   fail(ErrorCode::Unsupported,
-       "this build of bitlathe leaves out ONNX; build it from source with ./dev, or install "
+       "this build of bitlathe leaves out ONNX; run the command that ./dev builds, or install "
        "onnxruntime-cpp and onnx from conda-forge and configure with -DBITLATHE_WITH_ONNX=ON");
 }
 
