@@ -3,10 +3,13 @@
 import json
 import math
 import re
+import tempfile
+import time
 import timeit
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +18,16 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 from torch.ao.quantization.observer import HistogramObserver
 
-from bench.support import BUILD, THREADS, Options, best_seconds, call, print_table
+from bench.support import (
+    BITLATHE,
+    BUILD,
+    THREADS,
+    Options,
+    best_seconds,
+    call,
+    peak_bytes,
+    print_table,
+)
 
 SHAPES = {"256 kB": (64, 1024), "128 MB": (8192, 4096)}
 TORCH_TYPES = {
@@ -157,6 +169,42 @@ def measure(wanted: list[Row], shape: tuple[int, int], threads: int) -> Iterator
         yield cells + (compared(kind, ours[row.baseline], row) if row.baseline else ["", ""])
 
 
+def command_rows(options: Options) -> Iterator[list[str]]:
+    """Whole commands on a file of one f16 matrix, from and to the page cache."""
+    for gigabytes in (0.5, 5):
+        if not options.wants(f"commands on {gigabytes} GB"):
+            continue
+        with tempfile.TemporaryDirectory(dir=BUILD) as folder:
+            source, output = Path(folder, "in.npy"), Path(folder, "out.safetensors")
+            block = np.random.default_rng(1).standard_normal((1000, 5000)).astype(np.float16)
+            shape = (round(gigabytes * 100) * len(block), block.shape[1])
+            matrix = np.lib.format.open_memmap(source, "w+", np.float16, shape)
+            matrix.reshape(-1, *block.shape)[:] = block
+            matrix.flush()
+            del matrix
+            commands: dict[str, list[object]] = {
+                f"quantize --scheme {scheme}": [
+                    "quantize",
+                    source,
+                    "-o",
+                    output,
+                    "--scheme",
+                    scheme,
+                ]
+                for scheme in ("int8", "nvfp4")
+            }
+            commands |= {"compare": ["compare", source, output], "calibrate": ["calibrate", source]}
+            for label, words in commands.items():
+                start = time.perf_counter()
+                peak = peak_bytes(BITLATHE, *words)
+                yield [
+                    f"`{label}`",
+                    f"{gigabytes}",
+                    f"{time.perf_counter() - start:.2f}",
+                    f"{peak / 1e6:.0f}",
+                ]
+
+
 def run(options: Options) -> None:
     warnings.simplefilter("ignore")  # PyTorch's quantized tensors are deprecated.
     for size, shape in SHAPES.items():
@@ -165,3 +213,4 @@ def run(options: Options) -> None:
             if wanted := [row for row in rows() if options.wants(f"{title}, {row.label}")]:
                 header = [title, "G values/s", "rival", "ratio", "baseline", "ratio"]
                 print_table(header, measure(wanted, shape, threads))
+    print_table(["command", "GB", "s", "peak MB"], command_rows(options))

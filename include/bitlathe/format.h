@@ -25,7 +25,9 @@ concept Printed =
 
 }  // namespace bitlathe::detail
 
+// The standard allows this for our own types.
 template <bitlathe::detail::Printed T>
+// NOLINTNEXTLINE(bugprone-std-namespace-modification)
 struct std::formatter<T> : std::formatter<std::string> {
   auto format(const T& value, auto& context) const {
     std::ostringstream text;

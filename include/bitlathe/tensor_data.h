@@ -175,7 +175,7 @@ class TensorData {
     const std::span<const E> slice = converted.as_slice<E>();
     return {slice.begin(), slice.end()};
   }
-  /// One unpacked code for each element: I8 for signed integers, otherwise U8.
+  /// One unpacked code for each element: I8 for signed integers and GGUF blocks, otherwise U8.
   [[nodiscard]] TensorData codes() const;
 
   /// An owned copy without strides or offset.

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "bitlathe/quantize.h"
+#include "codecs/blocks/block_format.h"
 #include "codecs/small_floats.h"
 #include "core/fail.h"
 #include "tensor/elements.h"
@@ -97,6 +98,19 @@ void copy_elements(const TensorData& tensor, std::span<std::byte> out, const Con
   });
 }
 
+TensorData codes_of_blocks(const TensorData& tensor, const BlockFormat& format) {
+  TensorData result = TensorData::uninitialized(TensorMeta::from_shape(tensor.shape(), DType::I8));
+  const std::span<std::int8_t> codes = result.as_mut_slice<std::int8_t>();
+  BlockTile tile;
+  for (std::size_t first = 0; first < codes.size(); first += BlockTile::kValues) {
+    const std::size_t count = std::min(BlockTile::kValues, codes.size() - first);
+    format.unpack(&tensor.as_bytes()[first / format.block_values * format.block_bytes],
+                  count / format.block_values, tile);
+    std::copy_n(tile.codes.begin(), count, &codes[first]);
+  }
+  return result;
+}
+
 void check_convertible(const TensorData& tensor, DType dtype) {
   const Codec& to = codec_of(dtype);
   const bool is_plain =
@@ -149,9 +163,11 @@ void TensorData::assign(const TensorData& values, const Context& context) {
 }
 
 TensorData TensorData::codes() const {
+  if (const BlockFormat* blocks = codec_of(dtype()).block_format)
+    return codes_of_blocks(*this, *blocks);
   const ScaledFormat* format = codec_of(dtype()).scaled;
   if (format == nullptr) {
-    fail(ErrorCode::TypeMismatch, "{} has no codes apart from scales; use as_bytes or dequantize",
+    fail(ErrorCode::TypeMismatch, "{} has no codes that bitlathe can read; use as_bytes",
          dtype_name(dtype()));
   }
   TensorData result =

@@ -114,7 +114,9 @@ TensorData TensorData::from_bytes(std::span<const std::byte> bytes, TensorMeta m
       fail(ErrorCode::CastError, "byte {} is {}; a Bool is 0 or 1", bad - bytes.begin(), int(*bad));
     }
   }
-  return {borrowed};
+  TensorData owned;
+  owned = borrowed;
+  return owned;
 }
 
 TensorData TensorData::borrow(std::span<const std::byte> storage, TensorMeta meta,
@@ -223,9 +225,9 @@ std::string TensorData::debug_string() const {
 std::ostream& operator<<(std::ostream& out, const TensorData& data) {
   const Codec& codec = codec_of(data.dtype());
   TensorData plain;
-  if (codec.kind == CodecKind::Block) {
+  if (codec.kind == CodecKind::Block && codec.block_format == nullptr) {
     plain = data.view(TensorMeta::from_shape({data.meta().byte_size()}, DType::U8));
-  } else if (codec.kind == CodecKind::Scaled) {
+  } else if (data.is_quantized() || codec.kind == CodecKind::Scaled) {
     plain = data.is_quantized() ? data.codes() : data.convert<float>();
   } else {
     plain = data.contiguous();

@@ -51,7 +51,7 @@ class Fingerprint {
  public:
   template <std::integral T>
   void add(T number) {
-    const auto word = static_cast<std::uint64_t>(number);
+    const auto word = static_cast<std::uint64_t>(+number);
     for (int shift = 0; shift < 64; shift += 8) {
       hash_ = (hash_ ^ (word >> shift & 0xFF)) * 0x100000001B3;
     }

@@ -309,6 +309,17 @@ TEST(Quantize, NamesTheFirstValueThatIsNotFinite) {
   }
 }
 
+TEST(Quantize, CountsPast31Bits) {
+  // Each row starts one further on, so only the very last element is the storage's last.
+  constexpr std::size_t kRows = (1 << 15) + 1;
+  constexpr std::size_t kColumns = 1 << 16;
+  TensorData storage = TensorData::ones({kRows + kColumns - 1});
+  const TensorData huge =
+      storage.view(TensorMeta::from_shape_and_strides({kRows, kColumns}, {1, 1}, 0, F32));
+  storage.as_mut_slice<float>().back() = NAN;
+  EXPECT_FAILS(find_ranges(huge, G::per_row()), NonFinite, "element 2147549183");
+}
+
 TEST(Quantize, RefusesWhatDoesNotFit) {
   const TensorData tensor = weights({2, 10});
   EXPECT_FAILS(quantize(TensorData({1.0F, 7e4F}, {2}), {F16}), OutOfRange, "element 1");

@@ -164,6 +164,9 @@ TEST(TensorData, Quantization) {
               ElementsAre(near(-1.8), near(-1.0062993), 0, near(0.496063)));
   EXPECT_EQ(codes, Data::quantized(Ints{-127, -71, 0, 35}, {4}, QInt8, {{1.8F / 127}}));
   EXPECT_NE(codes, Data::quantized(Ints{-127, -71, 0, 35}, {4}, QInt8, {{1}}));
+  Ints levels(4096);
+  for (std::size_t i = 0; i < levels.size(); ++i) levels[i] = int(i * 7 % 16) - 8;
+  EXPECT_EQ(list(levels).convert<float>().with_quantization({Q4_0}).iter<int>(), levels);
   EXPECT_FAILS(list<float>({1}).dequantize(), TypeMismatch);
   EXPECT_FAILS(Data::quantized(Ints{8}, {1}, QInt4, {{1}}), OutOfRange);
   EXPECT_FAILS(Data::quantized(Ints{1}, {1}, QInt8, {{NAN}}), InvalidQuantizationScale);
