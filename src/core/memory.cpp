@@ -36,8 +36,9 @@ void release_freed_memory() { ::malloc_trim(0); }
 
 Quantity parse_quantity(std::string_view text, std::string_view what) {
   double number = 0;
-  const char* end = text.data() + text.size();
-  const char* unit = std::from_chars(text.data(), end, number).ptr;
+  const char* start = text.data();
+  const char* end = start + text.size();
+  const char* unit = std::from_chars(start, end, number).ptr;
   if (!(number > 0 && std::isfinite(number))) {
     fail(ErrorCode::InvalidArgument,
          "{} \"{}\" should be a number above 0 and a unit, such as 900MB", what, text);
