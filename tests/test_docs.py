@@ -1,0 +1,46 @@
+"""The manual's examples for language models run, and its links lead somewhere."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+from generated import TEXT, write_llama_gguf
+
+ROOT = Path(__file__).resolve().parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def examples(page, program):
+    """The arguments of each line of the page's shell examples that calls `program`."""
+    blocks = re.findall(r"^```sh\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+    lines = [line for line in "".join(blocks).splitlines() if line.startswith(f"{program} ")]
+    assert lines
+    return [shlex.split(line.removeprefix(program)) for line in lines]
+
+
+@pytest.mark.parametrize("page", ["docs/command.md", "docs/calibration.md"])
+def test_examples_run(bitlathe, tmp_path, page):
+    write_llama_gguf(tmp_path / "model.gguf", layers=1, hidden=256)
+    (tmp_path / "text.txt").write_text(TEXT * 20)
+    (tmp_path / "other.txt").write_text(TEXT.upper() * 10)
+    for arguments in examples(page, "bitlathe"):
+        result = bitlathe.run(*arguments, cwd=tmp_path)
+        assert result.returncode == 0 and result.stdout, (arguments, result.stderr)
+
+
+@pytest.mark.models
+def test_the_readmes_main_job_runs(bitlathe, tmp_path):
+    report = bitlathe(*examples("README.md", "./dev run")[0], cwd=tmp_path)
+    assert (tmp_path / "smollm2.gguf").stat().st_size == report["output_bytes"]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.S)
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
