@@ -6,6 +6,7 @@ project(bitlathe VERSION 0.1.0 LANGUAGES CXX)
 
 option(BITLATHE_BUILD_TESTS "Build the tests and benchmarks, which need llama.cpp as an oracle" OFF)
 option(BITLATHE_BUILD_PYTHON "Build the Python package, which needs nanobind" OFF)
+option(BITLATHE_SANITIZE "Build with ASan and UBSan, and add the fuzzer to the tests" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -17,6 +18,9 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
 include(cmake/dependencies.cmake)
+if(BITLATHE_SANITIZE)
+  include(cmake/sanitize.cmake)
+endif()
 
 # What the library, its fronts and its tests are all compiled with.
 add_library(bitlathe_internals INTERFACE)
@@ -39,10 +43,8 @@ add_library(bitlathe::bitlathe ALIAS bitlathe)
 target_compile_features(bitlathe PUBLIC cxx_std_20)
 target_include_directories(bitlathe PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(bitlathe PRIVATE $<BUILD_INTERFACE:bitlathe_internals> fmt::fmt hwy::hwy TBB::tbb ZLIB::ZLIB)
-# These layers spend their time in kernels and system calls, and build much faster this way.
-file(GLOB_RECURSE glue_sources src/models/*.cpp src/pipeline/*.cpp src/runtimes/*.cpp)
-set_source_files_properties(${glue_sources} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
 include(cmake/optional.cmake)
+include(cmake/build_speed.cmake)
 list(JOIN bitlathe_runtimes ", " runtimes)
 set_source_files_properties(src/core/version.cpp PROPERTIES
   COMPILE_DEFINITIONS "BITLATHE_VERSION=\"${PROJECT_VERSION}\";BITLATHE_RUNTIMES=\"${runtimes}\"")
@@ -60,12 +62,14 @@ target_compile_options(bitlathe_cli PRIVATE -O1)
 
 include(cmake/install.cmake)
 
-if(BITLATHE_BUILD_PYTHON OR BITLATHE_BUILD_TESTS)
+if(BITLATHE_BUILD_PYTHON)
   add_subdirectory(python)
 endif()
 
 if(BITLATHE_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)
-  add_subdirectory(bench)
+  if(NOT CMAKE_CROSSCOMPILING)
+    add_subdirectory(bench)
+  endif()
 endif()

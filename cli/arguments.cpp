@@ -78,6 +78,11 @@ class Parser {
         ->type_name("N");
   }
 
+  static void add_report(CLI::App& command, std::filesystem::path& page) {
+    command.add_option("--report", page, "Write a page on where the loss is, and what to change")
+        ->type_name("FILE.html");
+  }
+
   void add_quantize() {
     const auto options = std::make_shared<QuantizeFileOptions>();
     CLI::App& command = add_command(
@@ -85,6 +90,7 @@ class Parser {
         "  bitlathe quantize hf://HuggingFaceTB/SmolLM2-135M-Instruct -o smollm2.gguf\n"
         "  bitlathe quantize model-f16.gguf -o model.gguf --scheme iq4_xs --imatrix imatrix.gguf\n"
         "  bitlathe quantize model-f16.gguf -o model.gguf --size 90MB --calibration auto\n"
+        "  bitlathe quantize model-f16.gguf -o model.gguf --report loss.html\n"
         "  bitlathe quantize model.onnx -o model.int8.onnx --calibration samples.npz\n"
         "  bitlathe quantize checkpoint/ -o model.gguf --override 'ffn_down=q6_k' --dry-run\n"
         "  bitlathe quantize checkpoint/ -o compressed-tensors/ --scheme int4\n"
@@ -138,6 +144,7 @@ class Parser {
         .add_option("--range", options->range,
                     "ONNX: minmax, percentile[:P], stddev[:K], entropy or mse (default: the best)")
         ->type_name("METHOD");
+    add_report(command, options->report);
     command.add_flag("--dry-run", options->dry_run,
                      "Print the plan and the exact size; write nothing");
   }
@@ -193,7 +200,7 @@ class Parser {
     CLI::App& command = add_command(
         "compare", "Measure how far a model's tensors and outputs are from the original's",
         "  bitlathe compare model.safetensors int4.safetensors\n"
-        "  bitlathe compare model-f16.gguf model.gguf --data text.txt",
+        "  bitlathe compare model-f16.gguf model.gguf --data text.txt --report loss.html",
         [options](const Context& context) { return compare_files(*options, context); });
     command.add_option("ORIGINAL", options->original, kInputHelp)->required()->type_name("");
     command.add_option("QUANTIZED", options->quantized, "The same tensors, in any of those forms")
@@ -202,6 +209,7 @@ class Parser {
     command.add_option("--data", options->data, "What to run both models on")
         ->type_name("PATH|auto");
     add_tokens(command, options->tokens);
+    add_report(command, options->report);
   }
 
   void add_inspect() {

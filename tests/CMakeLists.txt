@@ -1,19 +1,36 @@
 find_package(GTest CONFIG REQUIRED)
-find_package(ggml CONFIG REQUIRED)
 
 file(GLOB test_sources CONFIGURE_DEPENDS cpp/*.cpp)
+if(CMAKE_CROSSCOMPILING)
+  # These need libggml. tests/same_bytes.py holds their kernels to the host's instead.
+  list(FILTER test_sources EXCLUDE REGEX "/(blocks|error_feedback|floats)_test")
+endif()
 add_executable(bitlathe_tests ${test_sources})
 target_link_libraries(bitlathe_tests PRIVATE
-  bitlathe bitlathe_internals GTest::gmock_main GTest::gmock GTest::gtest ggml::ggml-base)
+  bitlathe bitlathe_internals GTest::gmock_main GTest::gmock GTest::gtest)
 # Assertion macros take far longer to optimise than to run.
 target_compile_options(bitlathe_tests PRIVATE -O0)
-target_precompile_headers(bitlathe_tests PRIVATE <gmock/gmock.h> <gtest/gtest.h> <random> <filesystem>)
+set_target_properties(bitlathe_tests PROPERTIES UNITY_BUILD ON)
 add_test(NAME bitlathe_tests COMMAND bitlathe_tests)
+if(CMAKE_CROSSCOMPILING)
+  return()
+endif()
+
+find_package(ggml CONFIG REQUIRED)
+target_link_libraries(bitlathe_tests PRIVATE ggml::ggml-base)
 
 find_package(llama CONFIG REQUIRED)
 add_executable(llama_logits llama_logits.cpp)
 target_link_libraries(llama_logits PRIVATE llama)
 
+add_library(faults MODULE faults.cpp)
+
 add_executable(tensor_tool tensor_tool.cpp)
 target_link_libraries(tensor_tool PRIVATE bitlathe)
 target_compile_options(tensor_tool PRIVATE -O0)
+
+if(BITLATHE_SANITIZE)
+  add_executable(bitlathe_fuzzer fuzz/fuzzer.cpp)
+  target_link_libraries(bitlathe_fuzzer PRIVATE bitlathe bitlathe_internals)
+  target_link_options(bitlathe_fuzzer PRIVATE -fsanitize=fuzzer)
+endif()

@@ -44,7 +44,7 @@ def _vocabulary():
     return sorted(model["vocab"], key=model["vocab"].get), [" ".join(m) for m in model["merges"]]
 
 
-def _finish(writer):
+def finish_gguf(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -145,7 +145,7 @@ def write_llama_gguf(
         kind = gguf.GGMLQuantizationType["F32" if stays_f32 else dtype.upper()]
         writer.add_tensor(name, gguf.quantize(array, kind), raw_dtype=kind)
     first = writer.format_shard_names(Path(path))[0]
-    _finish(writer)
+    finish_gguf(writer)
     return first
 
 
@@ -181,7 +181,7 @@ def write_imatrix(path, means, *, legacy=False, unreached=()):
             counts[list(unreached)] = 0
         writer.add_tensor(f"{name}.in_sum2", np.float32(mean) * counts)
         writer.add_tensor(f"{name}.counts", counts)
-    _finish(writer)
+    finish_gguf(writer)
     return path
 
 

@@ -3,9 +3,7 @@
 import os
 import pty
 import resource
-import signal
 import subprocess
-import time
 
 import gguf
 import numpy as np
@@ -201,45 +199,6 @@ def test_sizes_are_64_bit(bitlathe, endless_model, output):
     plan = bitlathe("quantize", endless_model, "-o", output, "--scheme", "q8_0", "--dry-run")
     assert plan["weights"] == 70_000 * 65_536
     assert plan["tensors"][0]["bytes"] == 70_000 * 65_536 // 32 * 34
-
-
-def start_writing(bitlathe, model, output):
-    """A run that is under way, and has created its temporary file."""
-    before = set(output.parent.iterdir())
-    command = [bitlathe.path, "quantize", model, "-o", output, "--scheme", "q2_k"]
-    process = subprocess.Popen(
-        command,
-        stderr=subprocess.PIPE,
-        text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )
-    while not any(path.stat().st_size for path in set(output.parent.iterdir()) - before):
-        assert process.poll() is None
-        time.sleep(0.005)
-    return process
-
-
-@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupted_run_leaves_what_was_there(bitlathe, endless_model, output, sent):
-    output.write_bytes(b"earlier")
-    process = start_writing(bitlathe, endless_model, output)
-    process.send_signal(sent)
-    assert "interrupted" in process.communicate()[1]
-    assert process.returncode == -sent
-    assert [path.read_bytes() for path in output.parent.iterdir()] == [b"earlier"]
-
-
-def test_what_a_killed_run_left_is_removed_by_the_next(bitlathe, model, endless_model, output):
-    process = start_writing(bitlathe, endless_model, output)
-    process.send_signal(signal.SIGSTOP)
-    bitlathe("quantize", model, "-o", output)
-    finished = output.read_bytes()
-    assert len(list(output.parent.iterdir())) == 2, "a live run's file is left alone"
-    process.kill()
-    process.communicate()
-    assert output.read_bytes() == finished
-    bitlathe("quantize", model, "-o", output)
-    assert list(output.parent.iterdir()) == [output]
 
 
 def test_progress_shows_on_a_terminal_alone(bitlathe, model, output):

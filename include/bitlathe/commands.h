@@ -13,6 +13,8 @@
 
 namespace bitlathe {
 
+/// Each member is the command's flag of that name. One that does not apply to the output's format
+/// must be left as it is.
 struct QuantizeFileOptions {
   /// A file, a checkpoint's folder, or hf://ORG/NAME.
   std::string input;
@@ -20,31 +22,36 @@ struct QuantizeFileOptions {
   std::filesystem::path output;
   /// Empty for the container's default.
   std::string scheme = {};
+  /// As Granularity::parse takes it. Empty picks one to suit each tensor. Not for GGUF.
+  std::string granularity = {};
   /// Each is "REGEX=SCHEME". The first whose expression is found in a tensor's name decides.
   std::vector<std::string> overrides = {};
-  /// An importance matrix from llama-imatrix, for GGUF output.
-  std::filesystem::path imatrix = {};
-  /// A file of text to calibrate on, or "auto" for text that the model writes itself.
+  /// For GGUF, a file of text, or "auto" for text that the model writes itself. For ONNX, samples
+  /// of the inputs.
   std::string calibration = {};
-  /// How much of that text to use; 0 chooses by the model's width.
+
+  /// For GGUF: an importance matrix from llama-imatrix.
+  std::filesystem::path imatrix = {};
+  /// For GGUF: how much text to calibrate on; 0 chooses by the model's width.
   std::size_t tokens = 0;
-  /// In place of a scheme, the most that the output may take: "90MB" or "4.2bpw".
+  /// For GGUF: in place of a scheme, the most that the output may take, as "90MB" or "4.2bpw".
   std::string size = {};
-  /// What calibration may take, such as "8GB"; empty for half of the machine's memory.
+  /// For GGUF: what calibration may take, such as "8GB"; empty for half of the machine's memory.
   std::string max_memory = {};
-  /// Report the plan and write nothing.
-  bool dry_run = false;
-  /// As Granularity::parse takes it, for tensor files. Empty picks one to suit each tensor.
-  std::string granularity = {};
-  /// Replace an output folder that is not empty.
-  bool force = false;
-  /// For ONNX, where `calibration` names samples of the inputs: the samples to measure on. Empty
-  /// holds some of those out.
+
+  /// For ONNX: the samples to measure on. Empty holds out some of `calibration`.
   std::filesystem::path validation = {};
   /// For ONNX: the most relative error in any output, 0.1 if empty. Nodes stay in float to meet it.
   std::optional<double> max_error = {};
   /// For ONNX, as RangeMethod::parse takes it. Empty picks the one that measures best.
   std::string range = {};
+
+  /// An HTML page to write, which says where the loss is and what to change.
+  std::filesystem::path report = {};
+  /// Replace an output folder that is not empty.
+  bool force = false;
+  /// Report the plan and write nothing.
+  bool dry_run = false;
 };
 
 Report quantize_file(const QuantizeFileOptions& options,
@@ -62,6 +69,8 @@ struct CompareFilesOptions {
   std::string data = {};
   /// How much of that text to use; 0 for 16,384.
   std::size_t tokens = 0;
+  /// An HTML page to write, as for quantize_file.
+  std::filesystem::path report = {};
 };
 
 /// How far each tensor is from the one of the same name and, given data, how the outputs differ.

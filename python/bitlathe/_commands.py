@@ -2,24 +2,17 @@
 
 import json
 import os
-import sysconfig
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from bitlathe import _core
+from bitlathe._program import needs_program, put_downloader_on_path, run_program
 from bitlathe._quantize import PathLike
 from bitlathe._threads import context
 
 Report: TypeAlias = dict[str, Any]
-
-
-def put_downloader_on_path() -> None:
-    """`hf` is installed beside the interpreter, whose environment need not be activated."""
-    folders = os.get_exec_path()
-    if (scripts := sysconfig.get_path("scripts")) not in folders:
-        os.environ["PATH"] = os.pathsep.join([*folders, scripts])
+Options = TypeVar("Options")
 
 
 def _source(value: PathLike) -> str:
@@ -29,14 +22,17 @@ def _source(value: PathLike) -> str:
     return text
 
 
-def _run(command: Callable[..., _core.Report], *arguments: object) -> Report:
-    report: Report = json.loads(command(*arguments, context()).to_json())
+def _run(name: str, values: Mapping[str, Any], call: Callable[[], _core.Report]) -> Report:
+    """`values` are the function's arguments by name."""
+    report: Report = json.loads(
+        run_program(name, values) if needs_program(values) else call().to_json()
+    )
     for warning in report["warnings"]:
         warnings.warn(warning, stacklevel=3)
     return report
 
 
-def _filled(options: object, values: Mapping[str, Any]) -> object:
+def _filled(options: Options, values: Mapping[str, Any]) -> Options:
     for name, value in values.items():
         if value is not None:
             setattr(options, name, os.fspath(value) if isinstance(value, os.PathLike) else value)
@@ -58,6 +54,7 @@ def quantize_file(
     validation: PathLike | None = None,
     max_error: float | None = None,
     range: str | None = None,
+    report: PathLike | None = None,
     force: bool = False,
     dry_run: bool = False,
 ) -> Report:
@@ -74,12 +71,14 @@ def quantize_file(
     if isinstance(overrides, Mapping):
         overrides = list(map("=".join, overrides.items()))
     overrides = [overrides] if isinstance(overrides, str) else list(overrides)
-    return _run(_core.quantize_file, _filled(_core.QuantizeFileOptions(), locals()))
+    values = dict(locals())
+    options = _filled(_core.QuantizeFileOptions(), values)
+    return _run("quantize", values, lambda: _core.quantize_file(options, context()))
 
 
 def dequantize_file(input: PathLike, output: PathLike) -> Report:
     """`bitlathe dequantize`: writes every quantized tensor of `input` as float32."""
-    return _run(_core.dequantize_file, _source(input), Path(output))
+    return _run("dequantize", {}, lambda: _core.dequantize_file(_source(input), output, context()))
 
 
 def calibrate_file(
@@ -94,7 +93,9 @@ def calibrate_file(
 ) -> Report:
     """`bitlathe calibrate`: gathers statistics, and saves them to `output` if it is given."""
     inputs = list(map(_source, [inputs] if isinstance(inputs, str | os.PathLike) else inputs))
-    return _run(_core.calibrate_file, _filled(_core.CalibrateFileOptions(), locals()))
+    values = dict(locals())
+    options = _filled(_core.CalibrateFileOptions(), values)
+    return _run("calibrate", values, lambda: _core.calibrate_file(options, context()))
 
 
 def compare_files(
@@ -103,17 +104,20 @@ def compare_files(
     *,
     data: PathLike | None = None,
     tokens: int | None = None,
+    report: PathLike | None = None,
 ) -> Report:
     """`bitlathe compare`: measures how far a model is from its original."""
     original, quantized = _source(original), _source(quantized)
-    return _run(_core.compare_files, _filled(_core.CompareFilesOptions(), locals()))
+    values = dict(locals())
+    options = _filled(_core.CompareFilesOptions(), values)
+    return _run("compare", values, lambda: _core.compare_files(options, context()))
 
 
 def inspect_file(input: PathLike) -> Report:
     """`bitlathe inspect`: what a model file holds, from its header alone."""
-    return _run(_core.inspect_file, _source(input))
+    return _run("inspect", {"input": input}, lambda: _core.inspect_file(_source(input), context()))
 
 
 def list_schemes() -> Report:
     """`bitlathe schemes`: every name that `scheme` takes."""
-    return _run(lambda _: _core.list_schemes())
+    return _run("schemes", {}, _core.list_schemes)

@@ -38,13 +38,15 @@ void bind_commands(nb::module_& module) {
       .def_rw("validation", &QuantizeFileOptions::validation)
       .def_rw("max_error", &QuantizeFileOptions::max_error)
       .def_rw("range", &QuantizeFileOptions::range)
+      .def_rw("report", &QuantizeFileOptions::report)
       .def_rw("force", &QuantizeFileOptions::force)
       .def_rw("dry_run", &QuantizeFileOptions::dry_run);
   bind_command(module, "compare_files", "CompareFilesOptions", compare_files)
       .def_rw("original", &CompareFilesOptions::original)
       .def_rw("quantized", &CompareFilesOptions::quantized)
       .def_rw("data", &CompareFilesOptions::data)
-      .def_rw("tokens", &CompareFilesOptions::tokens);
+      .def_rw("tokens", &CompareFilesOptions::tokens)
+      .def_rw("report", &CompareFilesOptions::report);
   bind_command(module, "calibrate_file", "CalibrateFileOptions", calibrate_file)
       .def_rw("inputs", &CalibrateFileOptions::inputs)
       .def_rw("output", &CalibrateFileOptions::output)

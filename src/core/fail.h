@@ -1,6 +1,6 @@
 #pragma once
 
-#include <fmt/base.h>
+#include <fmt/format.h>
 
 #include "bitlathe/error.h"
 

@@ -10,11 +10,8 @@
 #include "files/limits.h"
 
 namespace bitlathe {
-namespace {
 
-enum class Kind : std::uint8_t { Null, Flag, Count, Negative, Real, Text, Array, Object };
-
-}  // namespace
+enum class Json::Kind : std::uint8_t { Null, Flag, Count, Negative, Real, Text, Array, Object };
 
 // Values lie in one list in document order, each of an object's values after its key. For a
 // vocabulary this is several times quicker and smaller than a tree of maps.

@@ -56,6 +56,7 @@ class Json {
   [[noreturn]] void refuse(ErrorCode code, std::string_view advice) const;
 
  private:
+  enum class Kind : std::uint8_t;
   struct Document;
   struct Node;
   class Builder;

@@ -31,6 +31,16 @@ inline constexpr std::size_t kNpyRank = 64;
 inline constexpr std::size_t kNpyHeaderBytes = 1'000'000;
 inline constexpr std::size_t kZipDirectoryBytes = 128 * kMiB;
 
+/// Messages and strings.
+inline constexpr std::size_t kOnnxFields = 8'000'000;
+inline constexpr std::size_t kOnnxNodes = 1'000'000;
+inline constexpr std::size_t kOnnxInlinedBytes = 512 * kMiB;
+/// Of functions and subgraphs within one another.
+inline constexpr std::size_t kOnnxDepth = 64;
+inline constexpr std::size_t kOnnxRank = 64;
+/// Tensors may share external bytes, as tied weights do, up to this multiple of the file's size.
+inline constexpr std::size_t kOnnxDataReuse = 16;
+
 /// Any JSON or text file of a checkpoint.
 inline constexpr std::size_t kJsonBytes = 128 * kMiB;
 inline constexpr std::size_t kJsonDepth = 64;

@@ -4,6 +4,8 @@
 #include <filesystem>
 #include <span>
 
+#include "files/temporary.h"
+
 namespace bitlathe {
 
 /// Throws if writing `destination` would replace one of `inputs`, under any name.
@@ -11,13 +13,10 @@ void refuse_to_replace(std::span<const std::filesystem::path> inputs,
                        const std::filesystem::path& destination);
 
 /// A file that is written beside its destination and takes its place only on commit(). Without a
-/// commit nothing is left. What a killed process left is removed by the next writer there.
+/// commit nothing is left.
 class OutputFile {
  public:
   explicit OutputFile(std::filesystem::path destination);
-  ~OutputFile();
-  OutputFile(const OutputFile&) = delete;
-  OutputFile& operator=(const OutputFile&) = delete;
 
   /// Makes the file `size` zero bytes long, so that a full disk shows before the work is done.
   void reserve(std::size_t size);
@@ -26,14 +25,11 @@ class OutputFile {
   void commit();
 
   /// Where the bytes are until the commit, for checking them.
-  [[nodiscard]] const std::filesystem::path& temporary_path() const { return temporary_; }
+  [[nodiscard]] const std::filesystem::path& temporary_path() const { return temporary_.path(); }
 
  private:
-  [[noreturn]] void fail_to_write(int error) const;
-
   std::filesystem::path destination_;
-  std::filesystem::path temporary_;
-  int descriptor_ = -1;
+  Temporary temporary_;
 };
 
 }  // namespace bitlathe

@@ -1,8 +1,5 @@
 #include "files/output_folder.h"
 
-#include <algorithm>
-#include <cerrno>
-#include <cstdlib>
 #include <string>
 
 #include "core/fail.h"
@@ -10,8 +7,18 @@
 #include "files/paths.h"
 
 namespace bitlathe {
+namespace {
 
 namespace fs = std::filesystem;
+
+fs::path resolved_folder(const fs::path& destination) {
+  std::error_code error;
+  const fs::path resolved = fs::weakly_canonical(fs::absolute(destination), error);
+  if (error) fail_to_write(destination, error.value());
+  return resolved.has_filename() ? resolved : resolved.parent_path();
+}
+
+}  // namespace
 
 bool names_a_folder(const fs::path& path) {
   const std::string ending = lower_case(path.extension().string());
@@ -22,16 +29,15 @@ bool names_a_folder(const fs::path& path) {
 }
 
 OutputFolder::OutputFolder(const fs::path& destination, Existing existing)
-    : destination_(destination), existing_(existing) {
+    : destination_(resolved_folder(destination)),
+      existing_(existing),
+      temporary_(destination_, Temporary::Kind::Folder) {
   std::error_code error;
-  const fs::path resolved = fs::weakly_canonical(fs::absolute(destination), error);
-  check(error);
-  destination_ = resolved.has_filename() ? resolved : resolved.parent_path();
   if (is_present(destination_) && !is_folder(destination_)) {
     fail(ErrorCode::Io, "cannot write the folder {}: a file has that name; choose another",
          destination.string());
   }
-  if (holds(".")) {
+  if (lies_within(".", destination_)) {
     fail(ErrorCode::InvalidArgument,
          "the output {} holds the current folder, and would replace it; name a new folder",
          destination.string());
@@ -41,27 +47,13 @@ OutputFolder::OutputFolder(const fs::path& destination, Existing existing)
     fail(ErrorCode::Io, "the folder {} is not empty; --force replaces it and all that is in it",
          destination.string());
   }
-  std::string name = destination_.parent_path() / ".bitlathe-folder-XXXXXX";
-  if (::mkdtemp(name.data()) == nullptr) check({errno, std::generic_category()});
-  temporary_ = name;
   // A failure shows when the first file is written.
   fs::create_directory(path(), error);
 }
 
-OutputFolder::~OutputFolder() {
-  std::error_code ignored;
-  fs::remove_all(temporary_, ignored);
-}
-
-bool OutputFolder::holds(const fs::path& path) const {
-  std::error_code ignored;
-  const fs::path resolved = fs::canonical(path, ignored);
-  return std::ranges::mismatch(destination_, resolved).in1 == destination_.end();
-}
-
 void OutputFolder::refuse_to_replace(std::span<const fs::path> inputs) const {
   for (const fs::path& input : inputs) {
-    if (holds(input) || holds(input.parent_path())) {
+    if (lies_within(input, destination_) || lies_within(input.parent_path(), destination_)) {
       fail(ErrorCode::InvalidArgument, "the output {} holds the input {}; choose another folder",
            destination_.string(), input.string());
     }
@@ -69,22 +61,18 @@ void OutputFolder::refuse_to_replace(std::span<const fs::path> inputs) const {
 }
 
 void OutputFolder::commit() {
-  std::error_code error;
-  const fs::path old = temporary_ / "old";
+  const CommitLock lock(destination_);
+  // Should the process die between the renames, the earlier output is in sight and is not swept up.
+  const fs::path old = fs::path(destination_) +=
+      ".replaced-" + temporary_.path().filename().string().substr(1);
   const bool moves_old = existing_ == Existing::Replace && is_folder(destination_);
+  std::error_code error;
   if (moves_old) fs::rename(destination_, old, error);
-  check(error);
+  if (error) fail_to_write(destination_, error.value());
   fs::rename(path(), destination_, error);
-  if (error && moves_old) {
-    std::error_code stranded;
-    fs::rename(old, destination_, stranded);
-    if (stranded) temporary_.clear();
-  }
-  check(error);
-}
-
-void OutputFolder::check(const std::error_code& error) const {
-  if (error) fail(ErrorCode::Io, "cannot write {}: {}", destination_.string(), error.message());
+  if (std::error_code ignored; moves_old)
+    fs::rename(old, error ? destination_ : temporary_.path() / "old", ignored);
+  if (error) fail_to_write(destination_, error.value());
 }
 
 }  // namespace bitlathe

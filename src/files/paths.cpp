@@ -19,6 +19,13 @@ bool is_folder(const fs::path& path) {
   return fs::is_directory(path, ignored);
 }
 
+bool lies_within(const std::filesystem::path& path, const std::filesystem::path& folder) {
+  std::error_code ignored;
+  const auto inner = std::filesystem::canonical(path, ignored);
+  const auto outer = std::filesystem::canonical(folder, ignored);
+  return !outer.empty() && std::ranges::mismatch(outer, inner).in1 == outer.end();
+}
+
 bool has_ending(const fs::path& path, std::string_view ending) {
   return lower_case(path.native()).ends_with(ending);
 }

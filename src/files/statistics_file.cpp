@@ -14,8 +14,8 @@
 namespace bitlathe {
 namespace {
 
-constexpr const char* kVersionKey = "bitlathe.statistics.version";
-constexpr std::string_view kVersion = "1";
+constexpr const char* kStatisticsVersionKey = "bitlathe.statistics.version";
+constexpr std::string_view kStatisticsVersion = "1";
 constexpr const char* kStatisticsKey = "bitlathe.statistics";
 /// A few bytes of file can claim many bins, each of which takes memory.
 constexpr std::size_t kMostBinsInAFile = std::size_t{1} << 26;
@@ -50,7 +50,9 @@ CalibrationData restore(const Json& entry, const StoredTensor& cells) {
 
 }  // namespace
 
-bool holds_statistics(const TensorFile& file) { return file.metadata.contains(kVersionKey); }
+bool holds_statistics(const TensorFile& file) {
+  return file.metadata.contains(kStatisticsVersionKey);
+}
 
 NamedStatistics read_statistics(const TensorFile& file) {
   const std::string path = file.files[0].string();
@@ -58,10 +60,10 @@ NamedStatistics read_statistics(const TensorFile& file) {
     fail(ErrorCode::BadFile, "{} holds no calibration statistics; `bitlathe calibrate` makes them",
          path);
   }
-  if (file.metadata.at(kVersionKey) != kVersion) {
+  if (file.metadata.at(kStatisticsVersionKey) != kStatisticsVersion) {
     fail(ErrorCode::Unsupported,
          "{} holds statistics of version {}, and this bitlathe reads version {}; use a later one",
-         path, file.metadata.at(kVersionKey), kVersion);
+         path, file.metadata.at(kStatisticsVersionKey), kStatisticsVersion);
   }
   const Json entries =
       Json::parse(file.metadata.at(kStatisticsKey), fmt::format("{} in {}", kStatisticsKey, path));
@@ -93,7 +95,7 @@ std::vector<std::byte> statistics_bytes(const NamedStatistics& statistics) {
     entries.push_back(json_quoted(name) + ":" + describe(state));
   }
   const FileLayout layout =
-      lay_out_safetensors({{kVersionKey, std::string(kVersion)},
+      lay_out_safetensors({{kStatisticsVersionKey, std::string(kStatisticsVersion)},
                            {kStatisticsKey, fmt::format("{{{}}}", fmt::join(entries, ","))}},
                           arrays);
   std::vector<std::byte> bytes = layout.header;

@@ -20,7 +20,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr TensorRow kHead = {"lm_head.weight", "output.weight", Dim::Vocabulary, Dim::Width};
+constexpr TensorRow kHead = {"lm_head.weight", "output.weight", Dim::Tokens, Dim::Width};
 
 bool hold_the_same(const StoredTensor& a, const StoredTensor& b) {
   constexpr std::size_t kStep = std::size_t{1} << 18;

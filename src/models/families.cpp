@@ -19,7 +19,7 @@ constexpr std::array<TensorRow, A + B> joined(const std::array<TensorRow, A>& fi
 
 // clang-format off
 constexpr auto kLlamaOuter = std::to_array<TensorRow>({
-    {"embed_tokens.weight", "token_embd.weight",  Vocabulary, Width},
+    {"embed_tokens.weight", "token_embd.weight",  Tokens,     Width},
     {"norm.weight",         "output_norm.weight", Width},
 });
 
@@ -61,7 +61,7 @@ constexpr auto kQwen3Layer = joined(gated_layer(Plain), std::to_array<TensorRow>
 }));
 
 constexpr auto kGpt2Outer = std::to_array<TensorRow>({
-    {"wte.weight",  "token_embd.weight",    Vocabulary, Width},
+    {"wte.weight",  "token_embd.weight",    Tokens,     Width},
     {"wpe.weight",  "position_embd.weight", Positions,  Width},
     {"ln_f.weight", "output_norm.weight",   Width},
     {"ln_f.bias",   "output_norm.bias",     Width},

@@ -8,7 +8,7 @@
 namespace bitlathe {
 
 /// A size that follows from the config.
-enum class Dim { None, Vocabulary, Positions, Width, FusedQkv, Queries, Keys, Head, FeedForward };
+enum class Dim { None, Tokens, Positions, Width, FusedQkv, Queries, Keys, Head, FeedForward };
 
 /// How a checkpoint's bytes differ from what llama.cpp wants.
 enum class Storage {

@@ -97,7 +97,7 @@ Json ModelConfig::operator[](std::string_view key) const {
 
 std::size_t ModelConfig::size_of(Dim dim) const {
   switch (dim) {
-    case Dim::Vocabulary:
+    case Dim::Tokens:
       return vocabulary_;
     case Dim::Positions:
       return positions_;

@@ -56,7 +56,7 @@ enum Trait : std::uint32_t {
   EightExperts = 1U << 1,
   Size70B = 1U << 2,
   SharedHeads = 1U << 3,  ///< Four or more query heads to each key and value head.
-  Imatrix = 1U << 4,
+  WithImatrix = 1U << 4,
   NoImatrix = 1U << 5,
   // Of the tensor, and its place among those of its role.
   Misfit = 1U << 6,  ///< Its rows are not whole blocks of the preset's base type.
@@ -134,8 +134,8 @@ constexpr auto kRules = std::to_array<Rule>({
     {Down, "q2_k_s iq3_m",         FirstEighth,             Q4_K,  "down projection of an early layer"},
     {Down, "q4_k_s",               FirstEighth,             Q5_K,  "down projection of an early layer"},
     {Down, "iq4_nl iq4_xs",        FirstEighth | NoImatrix, Q5_K,  "down projection of an early layer"},
-    {Down, "q4_0",                 FirstEighth | Imatrix,   Q4_1,  "down projection of an early layer"},
-    {Down, "q5_0",                 FirstEighth | Imatrix,   Q5_1,  "down projection of an early layer"},
+    {Down, "q4_0",                 FirstEighth | WithImatrix,   Q4_1,  "down projection of an early layer"},
+    {Down, "q5_0",                 FirstEighth | WithImatrix,   Q5_1,  "down projection of an early layer"},
     {Down, "q2_k",                 Always,                  Q3_K,  "down projection"},
     {Down, "q3_k_m",               Always,                  Q4_K,  "down projection"},
     {Down, "q3_k_l",               Always,                  Q5_K,  "down projection"},
@@ -286,7 +286,7 @@ std::vector<PresetChoice> apply_preset(const Preset& preset, const GgufModel& mo
 
     const Role role = role_of(tensor.name, tied);
     std::uint32_t traits =
-        facts.traits | (has_importance ? Imatrix : NoImatrix) |
+        facts.traits | (has_importance ? WithImatrix : NoImatrix) |
         when(tensor.meta.row_length() % codec_of(preset.base).block_values != 0, Misfit);
     if (role == Value) traits |= traits_of_place(seen[role]++, value_count);
     if (role == Gate || role == Up || role == Down) {

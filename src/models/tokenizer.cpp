@@ -46,7 +46,7 @@ class TokenizerConverter {
         model_(model),
         settings_(json_if_present("tokenizer_config.json")),
         special_map_(json_if_present("special_tokens_map.json")),
-        vocabulary_(config.size_of(Dim::Vocabulary)) {}
+        vocabulary_(config.size_of(Dim::Tokens)) {}
 
   void convert() {
     read_vocabulary();

@@ -27,7 +27,7 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kWeightEnding = ".weight";
 /// What loaders' 4-bit kernels expect, and the smallest that they take.
-constexpr std::size_t kUsualGroup = 128;
+constexpr std::size_t kLoaderGroup = 128;
 constexpr std::size_t kSmallestGroup = 32;
 
 /// Empty for "keep".
@@ -36,7 +36,7 @@ std::optional<Scheme> scheme_for(std::string_view text, const TensorRecipe& reci
   Scheme scheme = Scheme::parse(text);
   if (!names_granularity(text)) {
     scheme.granularity = recipe.granularity.value_or(scheme.dtype == DType::QInt4
-                                                         ? Granularity::per_group(kUsualGroup)
+                                                         ? Granularity::per_group(kLoaderGroup)
                                                          : Granularity::per_channel());
   }
   Granularity& granularity = scheme.granularity;
@@ -62,7 +62,7 @@ void plan_linear(PlannedTensor& tensor, Scheme scheme, const CheckpointConfig& c
   Granularity& granularity = scheme.granularity;
   if (granularity.kind == Granularity::Kind::Group && row % granularity.group_size != 0) {
     tensor.reason = fmt::format("rows of {} are not a multiple of {}", row, granularity.group_size);
-    std::size_t group = std::bit_floor(std::min(granularity.group_size, kUsualGroup));
+    std::size_t group = std::bit_floor(std::min(granularity.group_size, kLoaderGroup));
     while (row % group != 0) group /= 2;
     granularity.group_size = group;
     if (group < kSmallestGroup)
@@ -213,8 +213,9 @@ Report quantize_to_checkpoint(const QuantizeFileOptions& options, const Context&
   folder->refuse_to_replace(file.files);
   write_description(plan, config, source, folder->path());
   OutputFile weights(folder->path() / kSafetensorsName);
-  Report report =
-      report_plan(options, plan, total_size(file.files), execute(plan, weights, context));
+  const std::vector<ErrorMeasures> measures = execute(plan, weights, context);
+  Report report = report_plan(options, plan, total_size(file.files), measures);
+  if (!options.report.empty()) diagnose(outcomes_of(plan, measures, {}), context, report);
   for (const auto& [tensor, offset] : shapes) {
     weights.write(offset, std::as_bytes(std::span(tensor->source->meta.shape())));
   }

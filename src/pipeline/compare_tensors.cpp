@@ -11,6 +11,7 @@
 #include "models/open_model.h"
 #include "pipeline/chunks.h"
 #include "pipeline/fields.h"
+#include "pipeline/language/commands.h"
 #include "pipeline/tensor_file_commands.h"
 #include "tensor/scaled_tiles.h"
 
@@ -127,17 +128,21 @@ Report compare_tensors(const CompareFilesOptions& options, const Context& contex
   Report report = {.command = "compare"};
   Table tensors{"tensors", "Tensors", {}};
   ErrorMeasures overall;
+  TypeTotals totals;
+  std::vector<Outcome> outcomes;
   std::size_t identical = 0;
   for (std::size_t i = 0; i < measures.size(); ++i) {
     const auto& [before, after] = matching.pairs[i];
-    tensors.rows.push_back({text_field("name", "tensor", before->name),
-                            shape_field(before->meta.shape()),
-                            type_field("source_type", "from", before->meta.dtype()),
-                            type_field("type", "to", after->meta.dtype())});
+    const DType dtype = after->meta.dtype();
+    const std::size_t bytes = stored_size(*after);
+    totals.add(dtype, after->meta.numel(), bytes);
+    if (!options.report.empty()) outcomes.push_back({*before, *after, dtype, bytes, measures[i]});
+    tensors.rows.push_back(
+        tensor_fields(before->name, before->meta.shape(), before->meta.dtype(), dtype, bytes));
     append(tensors.rows.back(), error_fields(measures[i]));
     identical += measures[i].max_error() == 0 ? 1 : 0;
     // As in the report of quantize, tensors that were copied would flatter the figure.
-    if (measures[i].max_error() != 0 || before->meta.dtype() != after->meta.dtype()) {
+    if (measures[i].max_error() != 0 || before->meta.dtype() != dtype) {
       overall.merge(measures[i]);
     }
     if (!std::isfinite(measures[i].max_error())) {
@@ -152,10 +157,13 @@ Report compare_tensors(const CompareFilesOptions& options, const Context& contex
                     text_field("quantized", "quantized", options.quantized),
                     count_field("compared", "tensors compared", measures.size()),
                     count_field("identical", "identical", identical),
-                    bytes_field("original_bytes", "original size", total_size(original.files)),
-                    bytes_field("quantized_bytes", "quantized size", total_size(quantized.files))};
+                    count_field("weights", "weights", totals.weights())};
+  append(report.summary, compared_sizes(total_size(original.files), total_size(quantized.files)));
+  report.summary.push_back(bits_per_weight_field(totals.bytes(), totals.weights()));
   append(report.summary, error_fields(overall));
-  report.tables = {tensors, matching.unmatched};
+  report.tables = {tensors, totals.table(), matching.unmatched};
+  if (!options.data.empty()) compare_language_models(options, outcomes, context, report);
+  if (!options.report.empty()) diagnose(outcomes, context, report);
   return report;
 }
 

@@ -9,6 +9,7 @@
 #include "core/fail.h"
 #include "core/parallel.h"
 #include "pipeline/chunks.h"
+#include "pipeline/overrides.h"
 #include "pipeline/scaled_transcoder.h"
 
 namespace bitlathe {
@@ -98,9 +99,10 @@ void require_encodable(const StoredTensor& tensor, std::size_t first, std::span<
          "overflowed when it was saved",
          tensor.name, std::isnan(value) ? "NaN" : "infinity", index);
   }
-  fail(ErrorCode::OutOfRange,
-       "tensor \"{}\" has {:g} at index {}, and {} holds up to {:g}; --override '{}=f32' keeps it",
-       tensor.name, value, index, target.name, target.largest, tensor.name);
+  fail(
+      ErrorCode::OutOfRange,
+      "tensor \"{}\" has {:g} at index {}, and {} holds up to {:g}; --override '^{}$=f32' keeps it",
+      tensor.name, value, index, target.name, target.largest, literal_expression(tensor.name));
 }
 
 void require_finite(std::span<const StoredTensor> tensors, const Context& context) {

@@ -2,7 +2,16 @@
 
 #include <utility>
 
+#include "core/sizes.h"
+
 namespace bitlathe {
+namespace {
+
+Field compression_field(std::size_t before, std::size_t after) {
+  return {"compression", "times smaller", static_cast<double>(before) / static_cast<double>(after)};
+}
+
+}  // namespace
 
 Field text_field(std::string key, std::string label, std::string_view text) {
   return {std::move(key), std::move(label), std::string(text)};
@@ -30,9 +39,24 @@ Field bits_per_weight_field(std::size_t bytes, std::size_t weights) {
   return field;
 }
 
-Field seconds_field(std::chrono::steady_clock::time_point start) {
-  const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-  return {"seconds", "time", elapsed.count(), Unit::Seconds};
+Record written_sizes(std::size_t input, std::size_t output) {
+  return {bytes_field("input_bytes", "input size", input),
+          bytes_field("output_bytes", "output size", output), compression_field(input, output)};
+}
+
+Record compared_sizes(std::size_t original, std::size_t quantized) {
+  return {bytes_field("original_bytes", "original size", original),
+          bytes_field("quantized_bytes", "quantized size", quantized),
+          compression_field(original, quantized)};
+}
+
+Record tensor_fields(std::string_view name, const Shape& shape, DType from, DType to,
+                     std::size_t bytes) {
+  Field bits = bits_per_weight_field(bytes, saturating_product(shape));
+  bits.label = "bits";
+  return {text_field("name", "tensor", name),      shape_field(shape),
+          type_field("source_type", "from", from), type_field("type", "to", to),
+          bytes_field("bytes", "size", bytes),     bits};
 }
 
 void append(Record& record, const Record& more) {

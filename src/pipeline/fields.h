@@ -1,7 +1,6 @@
 // The fields that several commands report, so that each has one key, label and unit everywhere.
 #pragma once
 
-#include <chrono>
 #include <cstddef>
 #include <map>
 #include <span>
@@ -21,8 +20,13 @@ Field type_field(std::string key, std::string label, DType dtype);
 Field shape_field(const Shape& shape);
 Field bits_per_weight_field(std::size_t bytes, std::size_t weights);
 
-/// The time since `start`.
-Field seconds_field(std::chrono::steady_clock::time_point start);
+/// Two sizes and their ratio: for `quantize`, and for `compare`.
+Record written_sizes(std::size_t input, std::size_t output);
+Record compared_sizes(std::size_t original, std::size_t quantized);
+
+/// What the `tensors` table starts with, whatever the command and the kind of model.
+Record tensor_fields(std::string_view name, const Shape& shape, DType from, DType to,
+                     std::size_t bytes);
 
 void append(Record& record, const Record& more);
 

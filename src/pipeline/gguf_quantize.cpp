@@ -63,11 +63,14 @@ Report quantize_to_gguf(const QuantizeFileOptions& options, const Context& conte
   if (target) plan = target->choose(run->measure_costs(*target));
   if (run && !options.dry_run) run->round(plan);
 
-  Report report =
-      report_plan(options, plan, input_bytes,
-                  output ? execute(plan, *output, context) : std::vector<ErrorMeasures>());
+  const auto measures = output ? execute(plan, *output, context) : std::vector<ErrorMeasures>();
+  Report report = report_plan(options, plan, input_bytes, measures);
   if (output) {
-    if (run) append(report.summary, run->evaluate(output->temporary_path()));
+    std::vector<Outcome> outcomes;
+    if (!options.report.empty())
+      outcomes = outcomes_of(plan, measures, read_gguf(output->temporary_path()).tensors);
+    if (run) append(report.summary, run->evaluate(output->temporary_path(), outcomes));
+    if (!options.report.empty()) diagnose(outcomes, context, report);
     throw_if_cancelled(context);
     output->commit();
   }

@@ -8,12 +8,19 @@
 #include "core/fail.h"
 
 namespace bitlathe {
-namespace {
-
-// The standard library compiles and matches by recursion.
-constexpr std::size_t kLongestExpression = 1000;
-
-}  // namespace
+std::string literal_expression(std::string_view name) {
+  constexpr std::string_view kSpecial = "^$\\.*+?()[]{}|";
+  std::string expression;
+  for (const char c : name) {
+    if (c < ' ' || c > '~' || c == '\'') {
+      expression += fmt::format("\\x{:02x}", static_cast<unsigned char>(c));
+      continue;
+    }
+    if (kSpecial.find(c) != std::string_view::npos) expression += '\\';
+    expression += c;
+  }
+  return expression;
+}
 
 struct Overrides::Expressions {
   std::vector<std::regex> all;
@@ -45,6 +52,12 @@ Overrides::Overrides(std::span<const std::string> rules)
 }
 
 const Overrides::Rule* Overrides::find(const std::string& tensor_name) const {
+  if (!rules_.empty() && tensor_name.size() > kLongestMatchedName) {
+    fail(ErrorCode::LimitExceeded,
+         "the name \"{}...\" has {} bytes, and --override searches at most {}; shorten it, or "
+         "leave the flag out",
+         tensor_name.substr(0, 40), tensor_name.size(), kLongestMatchedName);
+  }
   for (std::size_t i = 0; i < rules_.size(); ++i) {
     if (std::regex_search(tensor_name, expressions_->all[i])) return &rules_[i];
   }

@@ -9,6 +9,13 @@
 
 namespace bitlathe {
 
+/// The standard library compiles and matches by recursion.
+inline constexpr std::size_t kLongestExpression = 1000;
+inline constexpr std::size_t kLongestMatchedName = 4096;
+
+/// Matches just this text. It is printable ASCII, and safe between a shell's single quotes.
+std::string literal_expression(std::string_view name);
+
 /// The user's REGEX=SCHEME rules. The first whose expression is found in a name decides.
 class Overrides {
  public:

@@ -22,16 +22,15 @@ std::int64_t extra_bytes(const PlannedTensor& tensor) {
 }
 
 Record tensor_record(const PlannedTensor& tensor) {
-  return {text_field("name", "tensor", tensor.source->name),
-          shape_field(tensor.source->meta.shape()),
-          type_field("source_type", "from", tensor.source_type()),
-          type_field("type", "to", tensor.dtype),
-          type_field("wanted_type", "", tensor.wanted),
+  Record record = tensor_fields(tensor.source->name, tensor.source->meta.shape(),
+                                tensor.source_type(), tensor.dtype, tensor.bytes);
+  append(record,
+         {type_field("wanted_type", "", tensor.wanted),
           text_field("scheme", "",
                      tensor.scales ? tensor.scales->scheme.name() : dtype_name(tensor.dtype)),
-          bytes_field("bytes", "size", tensor.bytes),
           {"extra_bytes", "", extra_bytes(tensor), Unit::Bytes},
-          text_field("reason", "why", tensor.reason)};
+          text_field("reason", "why", tensor.reason)});
+  return record;
 }
 
 Table fallback_table(const Plan& plan) {
@@ -98,18 +97,29 @@ Report report_plan(const QuantizeFileOptions& options, const Plan& plan, std::si
       text_field("output", options.dry_run ? "would write" : "output", options.output.string()),
       text_field("scheme", "scheme", plan.scheme),
       {"dry_run", "", options.dry_run},
-      count_field("weights", "weights", totals.weights()),
-      bytes_field("input_bytes", "input size", input_bytes),
-      bytes_field("output_bytes", "output size", plan.file_size),
-      {"compression", "times smaller",
-       static_cast<double>(input_bytes) / static_cast<double>(plan.file_size)},
-      bits_per_weight_field(totals.bytes(), totals.weights())};
+      count_field("weights", "weights", totals.weights())};
+  append(report.summary, written_sizes(input_bytes, plan.file_size));
+  report.summary.push_back(bits_per_weight_field(totals.bytes(), totals.weights()));
   report.tables = {tensors, totals.table(), fallback_table(plan)};
   if (!options.dry_run) {
     append(report.summary, error_fields(overall));
     report.tables.push_back(worst_table(plan, measures));
   }
   return report;
+}
+
+std::vector<Outcome> outcomes_of(const Plan& plan, std::span<const ErrorMeasures> measures,
+                                 std::span<const StoredTensor> written) {
+  std::map<std::string_view, const StoredTensor*> by_name;
+  for (const StoredTensor& tensor : written) by_name[tensor.name] = &tensor;
+  std::vector<Outcome> outcomes;
+  for (std::size_t i = 0; i < plan.tensors.size(); ++i) {
+    const PlannedTensor& tensor = plan.tensors[i];
+    outcomes.push_back({*tensor.source, {}, tensor.dtype, tensor.bytes, measures[i]});
+    if (const auto found = by_name.find(tensor.source->name); found != by_name.end())
+      outcomes.back().written = *found->second;
+  }
+  return outcomes;
 }
 
 }  // namespace bitlathe

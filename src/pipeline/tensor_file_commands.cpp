@@ -28,7 +28,6 @@ std::vector<ErrorMeasures> write_planned(const TensorFilePlan& planned, OutputFi
   }
   planned.layout.seal(output);
   throw_if_cancelled(context);
-  output.commit();
   return measures;
 }
 
@@ -50,12 +49,18 @@ Report quantize_to_tensor_file(const QuantizeFileOptions& options, Container con
   const TensorFilePlan planned = plan_quantized_tensors(file, recipe, container);
   const std::size_t input_bytes = total_size(file.files);
   if (options.dry_run) return report_plan(options, planned.plan, input_bytes, {});
-  return report_plan(options, planned.plan, input_bytes, write_planned(planned, *output, context));
+  const std::vector<ErrorMeasures> measures = write_planned(planned, *output, context);
+  Report report = report_plan(options, planned.plan, input_bytes, measures);
+  if (!options.report.empty()) {
+    const TensorFile written = read_tensor_file(output->temporary_path());
+    diagnose(outcomes_of(planned.plan, measures, written.tensors), context, report);
+  }
+  output->commit();
+  return report;
 }
 
-Report dequantize_file(const std::string& input, const std::filesystem::path& output_path,
-                       const Context& context) {
-  const auto start = std::chrono::steady_clock::now();
+Report dequantize_tensors(const std::string& input, const std::filesystem::path& output_path,
+                          const Context& context) {
   const std::optional<Container> container = container_for(output_path);
   if (!container) {
     fail(ErrorCode::InvalidArgument,
@@ -69,15 +74,14 @@ Report dequantize_file(const std::string& input, const std::filesystem::path& ou
   const TensorFilePlan planned = plan_dequantized_tensors(file, *container);
   const std::size_t input_bytes = total_size(file.files);
   write_planned(planned, output, context);
+  output.commit();
 
   Table tensors{"tensors", "", {}};
   std::size_t decoded = 0;
   for (const PlannedTensor& tensor : planned.plan.tensors) {
     decoded += tensor.decoded_from ? 1 : 0;
-    tensors.rows.push_back({text_field("name", "tensor", tensor.source->name),
-                            shape_field(tensor.source->meta.shape()),
-                            type_field("source_type", "from", tensor.source_type()),
-                            type_field("type", "to", tensor.dtype)});
+    tensors.rows.push_back(tensor_fields(tensor.source->name, tensor.source->meta.shape(),
+                                         tensor.source_type(), tensor.dtype, tensor.bytes));
   }
   Report report = {
       .command = "dequantize",
@@ -86,8 +90,7 @@ Report dequantize_file(const std::string& input, const std::filesystem::path& ou
                   count_field("decoded", "tensors made f32", decoded),
                   count_field("copied", "tensors copied", tensors.rows.size() - decoded),
                   bytes_field("input_bytes", "input size", input_bytes),
-                  bytes_field("output_bytes", "output size", planned.plan.file_size),
-                  seconds_field(start)},
+                  bytes_field("output_bytes", "output size", planned.plan.file_size)},
       .tables = {tensors}};
   if (decoded == 0) report.warnings.push_back(fmt::format("{} has no quantized tensors", input));
   return report;

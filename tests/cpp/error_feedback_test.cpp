@@ -16,25 +16,25 @@ using Floats = std::vector<float>;
 using Keep = SecondMoments::Keep;
 
 // Two windows, and a last panel that is not full.
-constexpr std::size_t kColumns = 512;
+constexpr std::size_t kLayerWidth = 512;
 constexpr std::size_t kRows = 67;
 
 /// Neighbouring columns, and columns half a row apart, move together. Every 37th is large.
 Floats correlated_inputs(std::size_t samples, unsigned seed) {
-  Floats inputs = weight_like(samples * kColumns, seed, 1);
+  Floats inputs = weight_like(samples * kLayerWidth, seed, 1);
   for (std::size_t i = 0; i < inputs.size(); ++i) {
-    if (i % kColumns >= kColumns / 2)
-      inputs[i] = inputs[i - kColumns / 2] + 0.3F * inputs[i];
-    else if (i % kColumns != 0)
+    if (i % kLayerWidth >= kLayerWidth / 2)
+      inputs[i] = inputs[i - kLayerWidth / 2] + 0.3F * inputs[i];
+    else if (i % kLayerWidth != 0)
       inputs[i] = 0.9F * inputs[i - 1] + 0.4F * inputs[i];
   }
-  for (std::size_t i = 0; i < inputs.size(); ++i) inputs[i] *= i % kColumns % 37 == 0 ? 5 : 1;
+  for (std::size_t i = 0; i < inputs.size(); ++i) inputs[i] *= i % kLayerWidth % 37 == 0 ? 5 : 1;
   return inputs;
 }
 
 const SecondMoments& moments() {
   static const SecondMoments gathered = [] {
-    SecondMoments sums(kColumns, Keep::AllProducts);
+    SecondMoments sums(kLayerWidth, Keep::AllProducts);
     Floats inputs = correlated_inputs(4096, 1);
     sums.add(inputs);
     return sums;
@@ -46,9 +46,9 @@ double product_error(const Floats& weights, const Floats& restored, const Floats
   Floats errors(weights.size());
   std::ranges::transform(weights, restored, errors.begin(), std::minus());
   double sum = 0;
-  for (const float* row = errors.data(); row != errors.data() + errors.size(); row += kColumns) {
-    for (std::size_t first = 0; first < inputs.size(); first += kColumns)
-      sum += std::pow(std::inner_product(row, row + kColumns, &inputs[first], 0.0F), 2);
+  for (const float* row = errors.data(); row != errors.data() + errors.size(); row += kLayerWidth) {
+    for (std::size_t first = 0; first < inputs.size(); first += kLayerWidth)
+      sum += std::pow(std::inner_product(row, row + kLayerWidth, &inputs[first], 0.0F), 2);
   }
   return sum;
 }
@@ -56,15 +56,15 @@ double product_error(const Floats& weights, const Floats& restored, const Floats
 /// The loss by its definition: each column's error, once the earlier ones have been fed forward.
 double reference_loss(const FeedbackFactor& factor, const Floats& weights, const Floats& restored) {
   double loss = 0;
-  for (std::size_t first = 0; first < weights.size(); first += kColumns) {
-    std::array<double, kColumns> misses;
-    for (std::size_t j = 0; j < kColumns; ++j)
+  for (std::size_t first = 0; first < weights.size(); first += kLayerWidth) {
+    std::array<double, kLayerWidth> misses;
+    for (std::size_t j = 0; j < kLayerWidth; ++j)
       misses[j] = weights[first + factor.column(j)] - restored[first + factor.column(j)];
-    for (std::size_t j = 0; j < kColumns; ++j) {
+    for (std::size_t j = 0; j < kLayerWidth; ++j) {
       const float* couplings = factor.at(j, 0);
       double* later = misses.data();
       const double error = later[j] / couplings[j];
-      for (std::size_t k = j + 1; k < kColumns; ++k) later[k] -= error * couplings[k];
+      for (std::size_t k = j + 1; k < kLayerWidth; ++k) later[k] -= error * couplings[k];
       loss += error * error;
     }
   }
@@ -91,7 +91,7 @@ class ErrorFeedback : public ::testing::TestWithParam<DType> {
 };
 
 TEST_P(ErrorFeedback, LosesFarLessOnUnseenInputsThanImportanceAlone) {
-  const Floats weights = weight_like(kRows * kColumns, 2);
+  const Floats weights = weight_like(kRows * kLayerWidth, 2);
   const Floats unseen = correlated_inputs(16, 3);
   const Floats importance(moments().squares().begin(), moments().squares().end());
   std::vector<std::byte> bytes(codec.row_bytes(weights.size()));
@@ -108,15 +108,15 @@ TEST_P(ErrorFeedback, LosesFarLessOnUnseenInputsThanImportanceAlone) {
 }
 
 TEST_P(ErrorFeedback, KeepsZerosAndStaysFiniteAtEveryMagnitude) {
-  Floats weights = weight_like(kRows * kColumns, 4, 1);
+  Floats weights = weight_like(kRows * kLayerWidth, 4, 1);
   for (std::size_t i = 0; i < weights.size(); ++i) {
-    const auto row = static_cast<int>(i / kColumns);
+    const auto row = static_cast<int>(i / kLayerWidth);
     weights[i] =
         row == 0 ? 0
                  : std::clamp(std::ldexp(weights[i], 3 * row - 160), -codec.largest, codec.largest);
   }
   const Floats restored = round(weights);
-  EXPECT_EQ(std::count(restored.begin(), restored.begin() + kColumns, 0), kColumns);
+  EXPECT_EQ(std::count(restored.begin(), restored.begin() + kLayerWidth, 0), kLayerWidth);
   EXPECT_TRUE(std::ranges::all_of(restored, [](float value) { return std::isfinite(value); }));
 }
 

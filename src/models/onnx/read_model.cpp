@@ -11,8 +11,11 @@
 
 #include "core/fail.h"
 #include "core/text.h"
-#include "files/input_file.h"
+#include "files/checks.h"
+#include "files/limits.h"
+#include "models/onnx/external_data.h"
 #include "models/onnx/model_file.h"
+#include "models/onnx/proto_limits.h"
 
 // Declared here because its header brings the source of every adapter with it.
 namespace onnx::version_conversion {
@@ -51,11 +54,46 @@ TensorProto* constant_value(NodeProto& node) {
   return has_value ? node.mutable_attribute(0)->mutable_t() : nullptr;
 }
 
+std::set<std::string> output_names(const GraphProto& graph) {
+  std::set<std::string> names;
+  for (const ValueInfoProto& output : graph.output()) names.insert(output.name());
+  return names;
+}
+
 /// Whether it can be a Constant. Others stay in their messages.
-bool is_movable(const TensorProto& tensor, const std::string& name, const GraphProto& graph) {
-  const auto is_it = [&](const ValueInfoProto& output) { return output.name() == name; };
+bool is_movable(const TensorProto& tensor, const std::string& name,
+                const std::set<std::string>& graph_outputs) {
   return (tensor.has_raw_data() || is_external(tensor) || dtype_of_code(tensor.data_type())) &&
-         std::ranges::none_of(graph.output(), is_it);
+         !graph_outputs.contains(name);
+}
+
+/// Tensors, each with whether it is movable.
+using TensorList = std::vector<std::pair<TensorProto*, bool>>;
+
+void list_sparse(::onnx::SparseTensorProto& tensor, TensorList& list) {
+  if (tensor.has_values()) list.emplace_back(tensor.mutable_values(), false);
+  if (tensor.has_indices()) list.emplace_back(tensor.mutable_indices(), false);
+}
+
+/// Misses none, because a runtime would follow the name of any external data that is left.
+void list_tensors(GraphProto& graph, TensorList& list, bool may_move = true) {
+  const std::set<std::string> outputs = output_names(graph);
+  for (TensorProto& tensor : *graph.mutable_initializer())
+    list.emplace_back(&tensor, may_move && is_movable(tensor, tensor.name(), outputs));
+  for (auto& tensor : *graph.mutable_sparse_initializer()) list_sparse(tensor, list);
+  for (NodeProto& node : *graph.mutable_node()) {
+    const TensorProto* value = constant_value(node);
+    const bool movable =
+        may_move && value != nullptr && is_movable(*value, node.output(0), outputs);
+    for (AttributeProto& attribute : *node.mutable_attribute()) {
+      if (attribute.has_t()) list.emplace_back(attribute.mutable_t(), movable);
+      for (TensorProto& tensor : *attribute.mutable_tensors()) list.emplace_back(&tensor, false);
+      if (attribute.has_sparse_tensor()) list_sparse(*attribute.mutable_sparse_tensor(), list);
+      for (auto& tensor : *attribute.mutable_sparse_tensors()) list_sparse(tensor, list);
+      if (attribute.has_g()) list_tensors(*attribute.mutable_g(), list, may_move);
+      for (GraphProto& body : *attribute.mutable_graphs()) list_tensors(body, list, false);
+    }
+  }
 }
 
 /// Each number of a typed field holds one element in its lowest bytes.
@@ -88,21 +126,21 @@ Value import_value(const ValueInfoProto& info) {
 
 class Reader {
  public:
-  Reader(const fs::path& path, const ReadOptions& options) : path_(path), options_(options) {
-    model_.files = {path};
-  }
+  Reader(const fs::path& path, const ReadOptions& options) : path_(path), options_(options) {}
 
   Model read() && {
     ModelProto proto = parse();
     try {
+      check_inlined_size(proto, path_);
       if (proto.functions_size() != 0) ::onnx::inliner::InlineLocalFunctions(proto, true);
+      proto.clear_training_info();
       detach_tensors(*proto.mutable_graph());
       // Until version 4, every initializer had to be an input.
       proto.set_ir_version(std::max<std::int64_t>(proto.ir_version(), 4));
       if (options_.least_opset > 0) ::onnx::checker::check_model(proto);
     } catch (const Error&) {
       throw;
-    } catch (const std::runtime_error& error) {
+    } catch (const std::exception& error) {
       fail(ErrorCode::BadFile, "{} is not a valid ONNX model: {}", path_.string(),
            replaced(error.what(), "\n", " "));
     }
@@ -110,7 +148,6 @@ class Reader {
     make_names_unique(*proto.mutable_graph(), {});
     model_.graph = import_graph(*proto.mutable_graph());
     proto.clear_graph();
-    proto.clear_training_info();
     model_.rest = proto.SerializeAsString();
     // Only now is every name known that a new one must differ from.
     std::set<std::string> node_names;
@@ -126,7 +163,9 @@ class Reader {
  private:
   ModelProto parse() {
     ModelProto proto;
-    if (!proto.ParseFromString(InputFile(path_).contents(INT_MAX)) || !proto.has_graph() ||
+    const InputFile file(path_);
+    check_field_count(file);
+    if (!proto.ParseFromString(file.contents(INT_MAX)) || !proto.has_graph() ||
         proto.opset_import_size() == 0) {
       fail(ErrorCode::BadFile,
            "{} is not an ONNX model, or its download was cut short; fetch or export it again",
@@ -143,7 +182,7 @@ class Reader {
     if (model_.original_opset != 0 && model_.original_opset < opset) {
       try {
         proto = ::onnx::version_conversion::ConvertVersion(proto, static_cast<int>(opset));
-      } catch (const std::runtime_error& error) {
+      } catch (const std::exception& error) {
         fail(ErrorCode::Unsupported,
              "{} has opset {}, and cannot be upgraded to the {} that this scheme needs ({}); "
              "export it again at that opset",
@@ -155,49 +194,27 @@ class Reader {
       ::onnx::shape_inference::InferShapes(
           proto, ::onnx::OpSchemaRegistry::Instance(),
           ::onnx::ShapeInferenceOptions(false, 0, /*data_prop_val=*/true));
-    } catch (const std::runtime_error&) {  // NOLINT(bugprone-empty-catch)
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
       // Shapes only allow optional rewrites, and runtimes forgive models that declare wrong ones.
     }
   }
 
-  /// `usual_length` is for a tensor that states none. Without it, that is the rest of the file.
-  std::string read_external(const TensorProto& tensor, std::optional<std::size_t> usual_length) {
-    const fs::path location = fs::path(external_entry(tensor, "location")).lexically_normal();
-    if (location.empty() || location.is_absolute() || *location.begin() == "..") {
-      fail(ErrorCode::BadFile, "\"{}\" in {} has its data at \"{}\", outside the model's folder",
-           tensor.name(), path_.string(), location.string());
-    }
-    const fs::path path = path_.parent_path() / location;
-    if (locations_.insert(location).second) model_.files.push_back(path);
-    if (std::error_code ignored; !fs::exists(path, ignored)) {
-      fail(ErrorCode::Io, "{} keeps its weights in {}, which is missing; copy that file too",
-           path_.string(), path.string());
-    }
-    const InputFile file(path);
-    const auto number = [&](std::string_view key, std::size_t otherwise) {
-      const std::string text = external_entry(tensor, key);
-      const auto parsed = text.empty() ? otherwise : parse_number<std::size_t>(text);
-      if (parsed && *parsed <= INT64_MAX) return *parsed;
-      fail(ErrorCode::BadFile, "\"{}\" in {} has the {} \"{}\", which is not a number of bytes",
-           tensor.name(), path_.string(), key, text);
-    };
-    const std::size_t offset = number("offset", 0);
-    const std::size_t length =
-        number("length", usual_length.value_or(file.size() - std::min(offset, file.size())));
-    if (offset + length > file.size()) file.fail_cut_short(offset + length);
-    std::string bytes(options_.external_data ? length : 0, '\0');
-    file.read(offset, std::as_writable_bytes(std::span(bytes)));
-    return bytes;
+  /// For a type that is no plain number, the type is U8.
+  [[nodiscard]] TensorMeta meta_of(const TensorProto& tensor) const {
+    check_limit(path_, tensor.dims_size(), limits::kOnnxRank, "dimensions in a tensor");
+    const Shape shape(tensor.dims().begin(), tensor.dims().end());
+    check_shape(path_, tensor.name(), shape);
+    return TensorMeta::from_shape(shape, dtype_of_code(tensor.data_type()).value_or(DType::U8));
   }
 
-  /// Leaves the tensor without its elements.
-  std::shared_ptr<const Constant> take_elements(TensorProto& tensor) {
-    const Shape shape(tensor.dims().begin(), tensor.dims().end());
+  /// Leaves the tensor without its elements. `range` is where they are, if they are external.
+  std::shared_ptr<const Constant> take_elements(TensorProto& tensor,
+                                                const ExternalData::Range& range = {}) {
     const std::optional<DType> dtype = dtype_of_code(tensor.data_type());
-    TensorMeta meta = TensorMeta::from_shape(shape, dtype.value_or(DType::U8));
+    TensorMeta meta = meta_of(tensor);
+    const Shape shape = meta.shape();
     const auto bytes = std::make_shared<std::string>(
-        is_external(tensor)
-            ? read_external(tensor, dtype ? std::optional(meta.byte_size()) : std::nullopt)
+        is_external(tensor)     ? (options_.external_data ? range.read() : "")
         : tensor.has_raw_data() ? std::move(*tensor.mutable_raw_data())
                                 : raw_bytes(tensor, block_bytes(meta.dtype())));
     if (!dtype || (is_external(tensor) && !options_.external_data)) {
@@ -217,9 +234,9 @@ class Reader {
                  TensorData::borrow(std::as_bytes(std::span(*bytes)), meta, bytes)});
   }
 
-  void detach(TensorProto& tensor, bool movable) {
+  void detach(TensorProto& tensor, bool movable, const ExternalData::Range& range) {
     if (!is_external(tensor) && !movable) return;
-    std::shared_ptr<const Constant> constant = take_elements(tensor);
+    std::shared_ptr<const Constant> constant = take_elements(tensor, range);
     const std::span<const std::byte> bytes = constant->data.as_bytes();
     if (!movable || (bytes.size() < kLargeConstantBytes && options_.external_data)) {
       tensor.set_raw_data(bytes.data(), bytes.size());
@@ -233,18 +250,27 @@ class Reader {
     detached_[entry.value()] = std::move(constant);
   }
 
+  /// Every claim is checked before the first byte is read.
   void detach_tensors(GraphProto& graph) {
-    for (TensorProto& tensor : *graph.mutable_initializer()) {
-      detach(tensor, is_movable(tensor, tensor.name(), graph));
+    TensorList tensors;
+    list_tensors(graph, tensors);
+    check_limit(path_, tensors.size(), limits::kTensors, "tensors");
+    ExternalData external(path_);
+    std::vector<ExternalData::Range> ranges(tensors.size());
+    for (std::size_t i = 0; i < tensors.size(); ++i) {
+      const TensorProto& tensor = *tensors[i].first;
+      const std::size_t bytes = meta_of(tensor).byte_size();
+      if (!is_external(tensor)) continue;
+      ranges[i] =
+          external.claim(tensor.name(),
+                         {external_entry(tensor, "location"), external_entry(tensor, "offset"),
+                          external_entry(tensor, "length")},
+                         dtype_of_code(tensor.data_type()) ? std::optional(bytes) : std::nullopt);
     }
-    for (NodeProto& node : *graph.mutable_node()) {
-      const TensorProto* value = constant_value(node);
-      const bool movable = value != nullptr && is_movable(*value, node.output(0), graph);
-      for (AttributeProto& attribute : *node.mutable_attribute()) {
-        if (attribute.has_t()) detach(*attribute.mutable_t(), movable);
-        if (attribute.has_g()) detach_tensors(*attribute.mutable_g());
-      }
-    }
+    model_.files = external.files();
+    model_.files.insert(model_.files.begin(), path_);
+    for (std::size_t i = 0; i < tensors.size(); ++i)
+      detach(*tensors[i].first, tensors[i].second, ranges[i]);
   }
 
   /// Sibling subgraphs may use one name for different values. Outer graphs keep theirs.
@@ -277,8 +303,9 @@ class Reader {
     }
   }
 
-  bool import_constant(TensorProto& tensor, const std::string& name, const GraphProto& graph) {
-    if (!is_movable(tensor, name, graph)) return false;
+  bool import_constant(TensorProto& tensor, const std::string& name,
+                       const std::set<std::string>& outputs) {
+    if (!is_movable(tensor, name, outputs)) return false;
     model_.constants[name] = is_external(tensor) ? detached_.at(external_entry(tensor, "location"))
                                                  : take_elements(tensor);
     return true;
@@ -320,10 +347,11 @@ class Reader {
     if (proto.has_doc_string()) rest.set_doc_string(proto.doc_string());
     *rest.mutable_metadata_props() = proto.metadata_props();
     *rest.mutable_sparse_initializer() = proto.sparse_initializer();
+    const std::set<std::string> outputs = output_names(proto);
     std::set<std::string> initialized;
     for (TensorProto& tensor : *proto.mutable_initializer()) {
       const std::string& name = *initialized.insert(tensor.name()).first;
-      if (!import_constant(tensor, name, proto)) *rest.add_initializer() = tensor;
+      if (!import_constant(tensor, name, outputs)) *rest.add_initializer() = tensor;
     }
     for (const auto& input : proto.input()) {
       if (!initialized.contains(input.name())) graph.inputs.push_back(import_value(input));
@@ -334,7 +362,7 @@ class Reader {
     }
     for (NodeProto& node : *proto.mutable_node()) {
       TensorProto* value = constant_value(node);
-      if (value != nullptr && import_constant(*value, node.output(0), proto)) continue;
+      if (value != nullptr && import_constant(*value, node.output(0), outputs)) continue;
       graph.nodes.push_back(import_node(node));
     }
     graph.rest = rest.SerializeAsString();
@@ -344,7 +372,7 @@ class Reader {
   fs::path path_;
   ReadOptions options_;
   Model model_;
-  std::set<fs::path> locations_;
+
   std::map<std::string, std::shared_ptr<const Constant>> detached_;
 };
 

@@ -206,6 +206,7 @@ Session ModelWriter::write(const Model& model, const Context& context) {
 }
 
 void ModelWriter::commit() {
+  const CommitLock lock(path_);
   if (data_) data_->commit();
   file_.commit();
 }

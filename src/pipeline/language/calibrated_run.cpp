@@ -15,16 +15,15 @@
 #include "pipeline/chunks.h"
 #include "pipeline/fields.h"
 #include "pipeline/language/divergence.h"
+#include "pipeline/language/probe.h"
 
 namespace bitlathe {
 namespace {
 
 constexpr std::size_t kHeldOutChunks = 4;
-// Each tensor's effect is measured once, with this type, on a share of these tokens. Other types
+// Each tensor's effect is measured once, with this type. Other types
 // are taken to differ from it as their errors in the tensor's products do.
 constexpr DType kProbeType = DType::Q4_0;
-constexpr std::size_t kAllProbeTokens = 24'576;
-constexpr std::size_t kLeastProbeTokens = 128;
 // For the estimate of time alone: weights that one thread rounds in a second.
 constexpr double kRoundingRate = 20e6;
 
@@ -115,9 +114,10 @@ void CalibratedRun::share_out_memory(const SizeTarget* target) {
   // A weight is resident while it is used. Measuring keeps a changed copy of it too, and logits.
   const std::size_t logits = pool_[0].chunk_tokens() * pool_[0].vocabulary_size() * sizeof(float);
   const std::size_t running = pool_.bytes_per_copy() + largest_tensor;
+  const bool probes = target != nullptr || !options_.report.empty();
   const std::size_t each = running + TensorRounder::bytes_for(widest, context_.threads()) +
-                           (target != nullptr ? largest_tensor + logits : 0);
-  const std::size_t fixed = kProgramBytes + (target != nullptr ? logits : 0);
+                           (probes ? largest_tensor + logits : 0);
+  const std::size_t fixed = kProgramBytes + (probes ? logits : 0);
 
   // In the end the model and its quantized form run side by side.
   const std::size_t least = std::max(fixed + each + largest_site, kProgramBytes + 2 * running);
@@ -147,11 +147,6 @@ std::vector<std::vector<InputSite*>> CalibratedRun::group(std::span<InputSite* c
   return groups;
 }
 
-std::size_t CalibratedRun::probe_tokens(std::size_t tensors) const {
-  return std::min(std::max(kAllProbeTokens / std::max<std::size_t>(tensors, 1), kLeastProbeTokens),
-                  pool_[0].chunk_tokens());
-}
-
 void CalibratedRun::announce(const Plan& plan, const SizeTarget* target) const {
   std::size_t all_sites = 0;
   for (const InputSite& site : sites_) all_sites += site.bytes();
@@ -166,10 +161,9 @@ void CalibratedRun::announce(const Plan& plan, const SizeTarget* target) const {
       text * static_cast<double>(passes + 1) / 2 * (target != nullptr && passes > 1 ? 2 : 1) +
       2 * kHeldOutChunks;
   if (!text_) chunks += 3 * text;
-  if (target != nullptr) {
-    chunks += static_cast<double>(site_of_.size() * probe_tokens(site_of_.size())) /
-              static_cast<double>(pool_[0].chunk_tokens()) * 1.5;
-  }
+  const int probes = (target != nullptr ? 1 : 0) + (options_.report.empty() ? 0 : 1);
+  chunks += static_cast<double>(site_of_.size() * Probe::tokens_for(site_of_.size(), pool_[0])) /
+            static_cast<double>(pool_[0].chunk_tokens()) * 1.5 * probes;
   const double seconds = chunks * pool_.seconds_per_chunk() +
                          weights * (target != nullptr ? 3 : 1) / kRoundingRate / context_.threads();
   const std::size_t output =
@@ -269,10 +263,7 @@ std::vector<std::vector<double>> CalibratedRun::measure_costs(const SizeTarget& 
   for (std::size_t i = 0; i < model_.tensors.size(); ++i) {
     if (!target.block_options(i).empty() && !work_.has(piece(i))) unmeasured.push_back(i);
   }
-  const auto text =
-      std::span(calibration_[calibration_.size() / 2]).first(probe_tokens(site_of_.size()));
-  const std::span<const float> first_logits = pool_[0].logits(text, 0);
-  const std::vector<float> original(first_logits.begin(), first_logits.end());
+  const Probe prober(pool_[0], calibration_, site_of_.size());
 
   with_moments(
       "measuring", unmeasured, [&](std::size_t index, TensorRounder& rounder, LlamaModel& copy) {
@@ -291,14 +282,8 @@ std::vector<std::vector<double>> CalibratedRun::measure_costs(const SizeTarget& 
               probe.decode(encoded.data(), restored);
               stored.encode({restored}, &changed[stored.row_bytes(first)]);
             });
-        const std::span<const float> logits = copy.logits_with(tensor.source->name, changed, text);
         // What the probe did not reach, such as a rare expert, still counts for a little.
-        double divergence = 1e-7;
-        for (std::size_t at = 0, size = copy.vocabulary_size(); at < logits.size(); at += size) {
-          divergence +=
-              kl_divergence(std::span(original).subspan(at, size), logits.subspan(at, size)) /
-              static_cast<double>(text.size());
-        }
+        const double divergence = 1e-7 + prober.divergence(copy, tensor.source->name, changed);
         const double per_loss =
             (std::isfinite(divergence) ? divergence : 1e3) / std::max(costs.back(), 1e-30);
         costs.pop_back();
@@ -343,7 +328,9 @@ void CalibratedRun::round(Plan& plan) {
   plan.warnings.insert(plan.warnings.end(), warnings_.begin(), warnings_.end());
 }
 
-Record CalibratedRun::evaluate(const std::filesystem::path& quantized) {
+Record CalibratedRun::evaluate(const std::filesystem::path& quantized,
+                               std::span<Outcome> outcomes) {
+  if (!outcomes.empty()) measure_divergences(pool_, held_out_, outcomes, context_);
   const std::size_t pairs =
       pool_.copies_within(memory_limit_ - kProgramBytes, 3 * pool_.bytes_per_copy());
   pool_.resize(std::min(pairs, pool_.size()));

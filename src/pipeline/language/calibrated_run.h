@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "bitlathe/commands.h"
+#include "pipeline/diagnosis/tensors.h"
 #include "pipeline/language/input_sites.h"
 #include "pipeline/language/size_plan.h"
 #include "pipeline/language/tensor_rounder.h"
@@ -28,8 +29,9 @@ class CalibratedRun {
   std::vector<std::vector<double>> measure_costs(const SizeTarget& target);
   /// Rounds the plan's tensors of block types, and tells it where their bytes are.
   void round(Plan& plan);
-  /// Compares the finished file with the model, on text that calibration did not see.
-  Record evaluate(const std::filesystem::path& quantized);
+  /// Compares the finished file with the model, on text that calibration did not see. Any
+  /// `outcomes` get their divergences.
+  Record evaluate(const std::filesystem::path& quantized, std::span<Outcome> outcomes);
   /// The output is in place, and the pieces are no longer needed.
   void finish() { work_.discard(); }
 
@@ -43,7 +45,6 @@ class CalibratedRun {
   /// Calls `job` on each of `tensors`, with the moments of its input at hand.
   void with_moments(std::string_view stage, const std::vector<std::size_t>& tensors,
                     const Job& job);
-  [[nodiscard]] std::size_t probe_tokens(std::size_t tensors) const;
   void note(const InputSite& site, const TensorRounder& rounder);
 
   const QuantizeFileOptions& options_;

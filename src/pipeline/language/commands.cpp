@@ -9,6 +9,7 @@
 #include "pipeline/fields.h"
 #include "pipeline/language/divergence.h"
 #include "pipeline/language/input_sites.h"
+#include "pipeline/language/probe.h"
 
 namespace bitlathe {
 namespace {
@@ -80,17 +81,16 @@ Report calibrate_language_model(const CalibrateFileOptions& options, const Conte
   Report report{.command = "calibrate", .warnings = run.model.warnings};
   report.summary = {text_field("input", "input", input),
                     text_field("output", "imatrix", output.string()),
-                    text_field("calibration", "calibrated on", text.source),
-                    count_field("calibration_tokens", "calibration tokens",
-                                run.chunks.size() * run.pool[0].chunk_tokens()),
+                    text_field("data", "run on", text.source),
+                    count_field("tokens", "tokens", run.chunks.size() * run.pool[0].chunk_tokens()),
                     count_field("entries", "tensors covered", entries.size())};
   append(report.summary, coverage.fields());
   coverage.warn(report.warnings);
   return report;
 }
 
-void compare_language_models(const CompareFilesOptions& options, const Context& context,
-                             Report& report) {
+void compare_language_models(const CompareFilesOptions& options, std::span<Outcome> outcomes,
+                             const Context& context, Report& report) {
   const RunnableFile file(open_language_model(options.quantized, context),
                           std::filesystem::temp_directory_path(), context);
   const ModelAndText run(options.original, {options.data, options.tokens}, 1, context);
@@ -106,6 +106,7 @@ void compare_language_models(const CompareFilesOptions& options, const Context& 
   }
   report.summary.push_back(text_field("data", "run on", options.data));
   append(report.summary, compare_predictions(run.pool, other, run.chunks, context));
+  if (!outcomes.empty()) measure_divergences(run.pool, run.chunks, outcomes, context);
   // Hundreds of weight errors would bury the figures that matter more.
   report.tables.front().title.clear();
 }

@@ -98,15 +98,13 @@ Report compare_models(const CompareFilesOptions& options, const Context& context
     if (!errors) errors.emplace(models[0], first = sample, context);
     errors->add(original.run(sample, errors->outputs()), quantized.run(sample, errors->outputs()));
   });
-  Report report = {
-      .command = "compare",
-      .summary = {text_field("original", "original", options.original),
-                  text_field("quantized", "quantized", options.quantized),
-                  bytes_field("original_bytes", "size before", total_size(models[0].files)),
-                  bytes_field("quantized_bytes", "size after", total_size(models[1].files)),
-                  count_field("samples", "samples", samples.size()),
-                  {"output_error", "output error", errors->worst(), Unit::Share}},
-      .tables = {errors->table()}};
+  Report report = {.command = "compare",
+                   .summary = {text_field("original", "original", options.original),
+                               text_field("quantized", "quantized", options.quantized),
+                               count_field("samples", "samples", samples.size()),
+                               {"output_error", "output error", errors->worst(), Unit::Share}},
+                   .tables = {errors->table()}};
+  append(report.summary, compared_sizes(total_size(models[0].files), total_size(models[1].files)));
   report_speed(original, quantized, first, errors->outputs(), report);
   return report;
 }

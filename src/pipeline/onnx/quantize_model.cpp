@@ -13,7 +13,9 @@
 #include "models/onnx/rewrite.h"
 #include "pipeline/fields.h"
 #include "pipeline/onnx/commands.h"
+#include "pipeline/onnx/diagnosis.h"
 #include "pipeline/onnx/guard.h"
+#include "pipeline/onnx/held_out.h"
 #include "pipeline/onnx/observe.h"
 #include "pipeline/onnx/open_model.h"
 #include "pipeline/onnx/output_errors.h"
@@ -22,17 +24,8 @@
 namespace bitlathe::onnx {
 namespace {
 
-/// One sample in this many is held out, up to a number that bounds the guard's time and memory.
-constexpr std::size_t kHeldOutEvery = 4;
-constexpr std::size_t kMostHeldOut = 32;
-constexpr std::size_t kMostValidation = 256;
-
-/// `count` of [0, total), evenly spread.
-std::vector<std::size_t> spread(std::size_t count, std::size_t total) {
-  std::vector<std::size_t> indexes(count);
-  for (std::size_t i = 0; i < count; ++i) indexes[i] = (i + 1) * total / count - 1;
-  return indexes;
-}
+/// Locating the loss takes dozens of trials, and a few samples rank the layers well enough.
+constexpr std::size_t kLocatingSamples = 8;
 
 /// One way to quantize the model, of those that are measured.
 struct Choice {
@@ -68,8 +61,11 @@ class Job {
     if (!writer)
       writer.emplace(std::filesystem::temp_directory_path() / options_.output.filename());
     const Session quantized = writer->write(result, context_);
-    describe(writer->bytes());
-    if (errors_) report_accuracy(original, quantized);
+    const std::vector<NodeOutcome> nodes =
+        node_outcomes(model_, placement_, weights_[choice_.feedback ? 1 : 0], culprits_, context_);
+    describe(nodes, writer->bytes());
+    if (held_out_->can_measure()) report_accuracy(original, quantized);
+    if (!options_.report.empty()) locate_loss(nodes);
     throw_if_cancelled(context_);
     if (!options_.dry_run) writer->commit();
     return std::move(report_);
@@ -101,50 +97,15 @@ class Job {
     }
     if (options_.calibration.empty()) return;
     protect(calibration_.emplace(options_.calibration, model_.graph.inputs).files());
-    calibration_indexes_ = calibration_->all();
   }
 
-  /// Sets aside the samples to measure on, with the float model's outputs for them.
   void hold_out(const Session& original) {
-    const auto keep = [&](const Sample& sample, std::size_t) {
-      if (!errors_) errors_.emplace(model_, sample, context_);
-      const std::vector<TensorData> views = original.run(sample, errors_->outputs());
-      wanted_.push_back(views);
-      held_out_.push_back(sample);
-    };
-    if (!options_.validation.empty()) {
-      const Samples samples(options_.validation, model_.graph.inputs);
-      protect(samples.files());
-      samples.for_each(spread(std::min(samples.size(), kMostValidation), samples.size()),
-                       "measuring", context_, keep);
-    } else if (calibration_) {
-      const std::size_t total = calibration_->size();
-      const auto indexes =
-          spread(std::clamp<std::size_t>(total / kHeldOutEvery, 1, kMostHeldOut), total);
-      calibration_->for_each(indexes, "measuring", context_, keep);
-      if (total == 1) {
-        warn(
-            "one sample served both to calibrate and to measure, so the error looks lower than it "
-            "is; give 32 or more");
-      } else {
-        std::erase_if(calibration_indexes_,
-                      [&](std::size_t i) { return std::ranges::binary_search(indexes, i); });
-      }
-    } else {
-      try {
-        if (const auto sample = made_up_sample(model_.graph.inputs)) keep(*sample, 0);
-      } catch (const Error& error) {
-        if (error.code() != ErrorCode::BadFile) throw;
-        errors_.reset();
-      }
-      warn("{}; pass real inputs to --validation, and harmful nodes will be kept in float",
-           errors_ ? "the error was measured on one made-up input"
-                   : "nothing was measured, since the model does not run on made-up inputs");
-    }
-    if (errors_ && errors_->outputs().empty()) {
-      warn("nothing was measured, since no output is a tensor of numbers");
-      errors_.reset();
-    }
+    std::optional<Samples> validation;
+    if (!options_.validation.empty())
+      protect(validation.emplace(options_.validation, model_.graph.inputs).files());
+    held_out_.emplace(model_, original, validation ? &*validation : nullptr,
+                      calibration_ ? &*calibration_ : nullptr, context_);
+    report_.warnings = held_out_->warnings();
   }
 
   void place_steps() {
@@ -190,7 +151,7 @@ class Job {
         }
       }
     }
-    observe(model_, *calibration_, calibration_indexes_, observations_, context_);
+    observe(model_, *calibration_, held_out_->rest(), observations_, context_);
     for (const auto& [value, node] : nodes) {
       const CalibrationData& data = observations_.histograms.at(value);
       if (std::max(-data.min(), data.max()) > kLargestHalf) overflowing_.insert(node);
@@ -203,7 +164,7 @@ class Job {
     if (recipe_.form == Form::Static) {
       Balancer balancer(model_, placement_);
       Observations channels = {.channels = &balancer.statistics()};
-      observe(model_, *calibration_, calibration_indexes_, channels, context_);
+      observe(model_, *calibration_, held_out_->rest(), channels, context_);
       balancer.apply(model_, context_);
       place_steps();
     }
@@ -213,7 +174,7 @@ class Job {
       if (step.form != recipe_.form || !step.layer || step.layer->shares_weights) continue;
       observations_.moments.try_emplace(step.node, *step.layer, blas::is_available());
     }
-    observe(model_, *calibration_, calibration_indexes_, observations_, context_);
+    observe(model_, *calibration_, held_out_->rest(), observations_, context_);
     choose_ranges();
   }
 
@@ -277,7 +238,7 @@ class Job {
       }
       report_progress(context_, {"rounding", i + 1, groups.size()});
     });
-    observations_ = {};
+    observations_.moments.clear();
   }
 
   [[nodiscard]] Model build(const Choice& choice) const {
@@ -285,17 +246,14 @@ class Job {
                    choice.in_float);
   }
 
-  [[nodiscard]] OutputErrors measure(const Session& session) const {
-    OutputErrors errors = *errors_;
-    for (std::size_t i = 0; i < held_out_.size(); ++i)
-      errors.add(wanted_[i], session.run(held_out_[i], errors.outputs()));
-    return errors;
+  [[nodiscard]] double measure(const Choice& choice, std::size_t most_samples) const {
+    return held_out_->measure(Session(image_of(build(choice)), context_), most_samples).worst();
   }
 
   double error_of(const Choice& choice) {
-    if (!errors_) return 0;
+    if (!held_out_->can_measure()) return 0;
     const auto [entry, is_new] = measured_.try_emplace(choice);
-    if (is_new) entry->second = measure(Session(image_of(build(choice)), context_)).worst();
+    if (is_new) entry->second = measure(choice, SIZE_MAX);
     return entry->second;
   }
 
@@ -316,11 +274,11 @@ class Job {
                              {"output_error", "output error", error_of(choice), Unit::Share}});
     };
     const std::size_t methods = recipe_.form == Form::Static ? params_.size() : 1;
-    for (std::size_t method = 0; errors_ && method < methods; ++method) {
+    for (std::size_t method = 0; held_out_->can_measure() && method < methods; ++method) {
       consider({method, can_feed_back_});
       report_progress(context_, {"choosing ranges", method + 1, methods});
     }
-    if (errors_ && can_feed_back_) consider({choice_.method, false});
+    if (held_out_->can_measure() && can_feed_back_) consider({choice_.method, false});
     report_.tables.push_back(std::move(trials));
   }
 
@@ -337,10 +295,8 @@ class Job {
     const auto error_without = [&](const std::set<std::string>& in_float) {
       return error_of({choice_.method, choice_.feedback, in_float});
     };
-    for (const Culprit& culprit : find_culprits(nodes, recipe_.error_limit, error_without)) {
-      choice_.in_float.insert(culprit.node);
-      harms_[culprit.node] = culprit.error;
-    }
+    culprits_ = find_culprits(nodes, recipe_.error_limit, error_without);
+    for (const Culprit& culprit : culprits_) choice_.in_float.insert(culprit.node);
     if (!nodes.empty() && choice_.in_float.size() == nodes.size()) {
       warn(
           "every node stayed in float to meet the error limit; a higher --max-error would allow "
@@ -348,67 +304,51 @@ class Job {
     }
   }
 
-  void describe(std::size_t output_bytes) {
-    Table nodes{"nodes", options_.dry_run ? "Plan" : "", {}};
-    Table in_float{"in_float", "Kept in float", {}};
-    std::map<std::pair<Form, std::string>, std::size_t> forms;
-    for (const Step& step : placement_.steps) {
-      if (step.passes_codes) continue;
-      const bool is_culprit = harms_.contains(step.node);
-      const Form form = is_culprit ? Form::Float : step.form;
-      const std::string reason =
-          is_culprit ? fmt::format("quantizing it alone gives an output error of {:.2f}%",
-                                   100 * harms_.at(step.node))
-                     : step.reason;
-      Record record = {text_field("name", "node", step.node), text_field("op", "operator", step.op),
-                       text_field("reason", "why", reason)};
-      if (form == Form::Float)
-        in_float.rows.push_back(record);
-      else
-        ++forms[{form, reason}];
-      record.insert(record.begin() + 2, text_field("form", "form", form_name(form)));
-      const LayerWeights& weights = weights_[choice_.feedback ? 1 : 0];
-      record.push_back({"weight_error", "", {}});
-      if (!is_culprit && weights.contains(step.node))
-        record.back().value = weights.at(step.node)->error.relative_rmse();
-      nodes.rows.push_back(std::move(record));
-    }
-    Table totals{"forms", "Quantized", {}};
-    for (const auto& [key, count] : forms) {
-      totals.rows.push_back({text_field("form", "form", form_name(key.first)),
-                             count_field("nodes", "nodes", count),
-                             text_field("reason", "why", key.second)});
-    }
-    report_.tables.insert(report_.tables.end(), {nodes, totals, in_float});
-    const std::size_t input_bytes = total_size(model_.files);
+  void describe(std::span<const NodeOutcome> nodes, std::size_t output_bytes) {
     report_.summary = {
         text_field("input", "input", options_.input),
         text_field("output", options_.dry_run ? "would write" : "output", options_.output.string()),
         text_field("scheme", "", recipe_.scheme),
         text_field("form", "scheme", form_name(recipe_.form)),
-        {"dry_run", "", options_.dry_run},
-        bytes_field("input_bytes", "input size", input_bytes),
-        bytes_field("output_bytes", "output size", output_bytes),
-        {"compression", "times smaller",
-         static_cast<double>(input_bytes) / static_cast<double>(output_bytes)},
-        method_field(choice_),
-        {"error_feedback", can_feed_back_ ? "error feedback" : "", choice_.feedback},
-        count_field("calibration_samples", calibration_ ? "calibrated on" : "",
-                    calibration_indexes_.size()),
-        count_field("held_out_samples", has_real_samples() ? "measured on" : "",
-                    has_real_samples() ? held_out_.size() : 0),
-        {"error_limit", has_real_samples() ? "error limit" : "", recipe_.error_limit, Unit::Share}};
+        {"dry_run", "", options_.dry_run}};
+    append(report_.summary, written_sizes(total_size(model_.files), output_bytes));
+    report_nodes(nodes, recipe_.form, options_.dry_run, report_);
+    append(report_.summary,
+           {method_field(choice_),
+            {"error_feedback", can_feed_back_ ? "error feedback" : "", choice_.feedback},
+            count_field("calibration_samples", calibration_ ? "calibrated on" : "",
+                        held_out_->rest().size()),
+            count_field("held_out_samples", has_real_samples() ? "measured on" : "",
+                        has_real_samples() ? held_out_->samples().size() : 0),
+            {"error_limit", has_real_samples() ? "error limit" : "", recipe_.error_limit,
+             Unit::Share}});
+  }
+
+  void locate_loss(std::span<const NodeOutcome> nodes) {
+    std::map<std::string, InputValues> inputs;
+    for (const NodeOutcome& node : nodes) {
+      if (node.form != Form::Static) continue;
+      const CalibrationData& values =
+          observations_.histograms.at(placement_.range_sources.at(node.step->inputs[0]));
+      inputs[node.step->node] = {&values,
+                                 values.range(recipe_.methods[choice_.method], {DType::QUInt8})};
+    }
+    const ErrorWithout error_without = [&](std::set<std::string> in_float) {
+      in_float.insert(choice_.in_float.begin(), choice_.in_float.end());
+      return measure({choice_.method, choice_.feedback, in_float}, kLocatingSamples);
+    };
+    diagnose(nodes, inputs, held_out_->can_measure() ? error_without : nullptr, context_, report_);
   }
 
   void report_accuracy(const Session& original, const Session& quantized) {
-    const OutputErrors errors = measure(quantized);
+    const OutputErrors errors = held_out_->measure(quantized);
     report_.tables.push_back(errors.table());
     report_.summary.push_back({"output_error", "output error", errors.worst(), Unit::Share});
     if (errors.worst() > recipe_.error_limit) {
       warn("the output error of {:.3g}% is over the limit of {:g}%", 100 * errors.worst(),
            100 * recipe_.error_limit);
     }
-    report_speed(original, quantized, held_out_[0], errors.outputs(), report_);
+    report_speed(original, quantized, held_out_->samples()[0], errors.outputs(), report_);
   }
 
   const QuantizeFileOptions& options_;
@@ -418,12 +358,7 @@ class Job {
   Model model_;
 
   std::optional<Samples> calibration_;
-  std::vector<std::size_t> calibration_indexes_;
-  std::vector<Sample> held_out_;
-  /// The float model's outputs for each of those.
-  std::vector<std::vector<TensorData>> wanted_;
-  /// With no samples added. Empty if nothing can be measured.
-  std::optional<OutputErrors> errors_;
+  std::optional<HeldOut> held_out_;
 
   Placement placement_;
   std::set<std::string> overflowing_;
@@ -436,7 +371,7 @@ class Job {
 
   Choice choice_;
   std::map<Choice, double> measured_;
-  std::map<std::string, double> harms_;
+  std::vector<Culprit> culprits_;
 };
 
 }  // namespace

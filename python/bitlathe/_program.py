@@ -1,0 +1,64 @@
+"""The `bitlathe` program that comes with the package.
+
+ONNX models go through it, because the ONNX library aborts a process that also imports `onnx`.
+"""
+
+import os
+import signal
+import subprocess
+import sysconfig
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from bitlathe import _core
+from bitlathe._errors import Error
+from bitlathe._threads import get_num_threads
+
+PROGRAM = Path(_core.__file__).with_name("bitlathe")
+_POSITIONAL = ("input", "inputs", "original", "quantized")
+_USAGE_ERROR = 2
+
+
+def put_downloader_on_path() -> None:
+    """`hf` is installed beside the interpreter, whose environment need not be activated."""
+    folders = os.get_exec_path()
+    if (scripts := sysconfig.get_path("scripts")) not in folders:
+        os.environ["PATH"] = os.pathsep.join([*folders, scripts])
+
+
+def _words(value: object) -> list[str]:
+    items = value if isinstance(value, list) else [] if value is None else [value]
+    return [os.fspath(item) if isinstance(item, os.PathLike) else str(item) for item in items]
+
+
+def needs_program(values: Mapping[str, Any]) -> bool:
+    paths = [word for name in (*_POSITIONAL, "output") for word in _words(values.get(name))]
+    return any(path.lower().endswith(".onnx") for path in paths)
+
+
+def run_program(command: str, values: Mapping[str, Any]) -> str:
+    """Gives the report as JSON. Each of `values` is the flag or argument of its name."""
+    words = [command, "--json", "--quiet", f"--threads={get_num_threads()}"]
+    for name, value in values.items():
+        flag = "--override" if name == "overrides" else "--" + name.replace("_", "-")
+        if isinstance(value, bool):
+            words += [flag] * value
+        elif name not in _POSITIONAL:
+            words += [f"{flag}={word}" for word in _words(value) if word]
+    words += ["--", *(word for name in _POSITIONAL for word in _words(values.get(name)))]
+    pipe = subprocess.PIPE
+    with subprocess.Popen([PROGRAM, *words], stdout=pipe, stderr=pipe, encoding="utf-8") as process:
+        try:
+            report, messages = process.communicate()
+        except KeyboardInterrupt:
+            # It then removes its temporary files.
+            process.send_signal(signal.SIGTERM)
+            process.communicate()
+            raise
+    if process.returncode == 0:
+        return report
+    message = (
+        messages.strip().removeprefix("error: ") or f"{command} ended with {process.returncode}"
+    )
+    raise Error(message, "InvalidArgument" if process.returncode == _USAGE_ERROR else "Failed")

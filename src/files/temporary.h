@@ -1,0 +1,42 @@
+#pragma once
+
+#include <filesystem>
+
+namespace bitlathe {
+
+/// A hidden file or folder beside an output's destination, which is removed with this object. It is
+/// locked meanwhile, so the next writer there can tell what a killed process left, and removes it.
+class Temporary {
+ public:
+  enum class Kind { File, Folder };
+
+  Temporary(const std::filesystem::path& destination, Kind kind);
+  ~Temporary();
+  Temporary(const Temporary&) = delete;
+  Temporary& operator=(const Temporary&) = delete;
+
+  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
+  /// A file is open for reading and writing.
+  [[nodiscard]] int descriptor() const { return descriptor_; }
+
+ private:
+  std::filesystem::path path_;
+  int descriptor_ = -1;
+};
+
+/// While it lives, no other writer moves an output of several parts into the destination's folder.
+class CommitLock {
+ public:
+  explicit CommitLock(const std::filesystem::path& destination);
+  ~CommitLock();
+  CommitLock(const CommitLock&) = delete;
+  CommitLock& operator=(const CommitLock&) = delete;
+
+ private:
+  int descriptor_;
+};
+
+/// `error` is an errno.
+[[noreturn]] void fail_to_write(const std::filesystem::path& destination, int error);
+
+}  // namespace bitlathe

@@ -1,0 +1,81 @@
+#include "models/onnx/external_data.h"
+
+#include <algorithm>
+#include <cstdint>
+
+#include "core/fail.h"
+#include "core/text.h"
+#include "files/input_file.h"
+#include "files/limits.h"
+#include "files/paths.h"
+
+namespace bitlathe::onnx {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// Every file of a snapshot in the Hub's cache is a link into such a folder.
+bool is_hub_blob(const fs::path& path) {
+  std::error_code ignored;
+  const fs::path folder = fs::canonical(path, ignored).parent_path();
+  return folder.filename() == "blobs" || folder.parent_path().filename() == "blobs";
+}
+
+}  // namespace
+
+std::string ExternalData::Range::read() const {
+  std::string bytes(length, '\0');
+  InputFile(file).read(offset, std::as_writable_bytes(std::span(bytes)));
+  return bytes;
+}
+
+// Any bytes pass for weights, so a link could copy a private file into the output.
+fs::path ExternalData::find(std::string_view tensor, const std::string& location) const {
+  const fs::path name = fs::path(location).lexically_normal();
+  if (name.empty() || name.is_absolute() || *name.begin() == "..") {
+    fail(ErrorCode::BadFile, "\"{}\" in {} has its data at \"{}\", outside the model's folder",
+         tensor, model_.string(), name.string());
+  }
+  fs::path path = model_.parent_path() / name;
+  if (!is_present(path)) {
+    fail(ErrorCode::Io, "{} keeps its weights in {}, which is missing; copy that file too",
+         model_.string(), path.string());
+  }
+  if (!lies_within(path, model_.parent_path() / ".") && !is_hub_blob(path)) {
+    fail(ErrorCode::BadFile,
+         "{} keeps its weights in {}, a link to outside the model's folder; if you trust it, put "
+         "the file itself there",
+         model_.string(), path.string());
+  }
+  return path;
+}
+
+ExternalData::Range ExternalData::claim(std::string_view tensor, const Entries& entries,
+                                        std::optional<std::size_t> usual_length) {
+  const InputFile file(find(tensor, entries.location));
+  const auto number = [&](std::string_view key, const std::string& text, std::size_t otherwise) {
+    const auto parsed = text.empty() ? otherwise : parse_number<std::size_t>(text);
+    if (parsed && *parsed <= INT64_MAX) return *parsed;
+    fail(ErrorCode::BadFile, "\"{}\" in {} has the {} \"{}\", which is not a number of bytes",
+         tensor, model_.string(), key, text);
+  };
+  const std::size_t offset = number("offset", entries.offset, 0);
+  const std::size_t length = number(
+      "length", entries.length, usual_length.value_or(file.size() - std::min(offset, file.size())));
+  if (offset + length > file.size()) file.fail_cut_short(offset + length);
+  if ((claimed_[file.path()] += length) > limits::kOnnxDataReuse * file.size()) {
+    fail(ErrorCode::LimitExceeded,
+         "the tensors of {} claim over {} times the bytes that {} has, which is the limit",
+         model_.string(), limits::kOnnxDataReuse, file.path().string());
+  }
+  return {file.path(), offset, length};
+}
+
+std::vector<fs::path> ExternalData::files() const {
+  std::vector<fs::path> paths;
+  paths.reserve(claimed_.size());
+  for (const auto& entry : claimed_) paths.push_back(entry.first);
+  return paths;
+}
+
+}  // namespace bitlathe::onnx

@@ -1,0 +1,22 @@
+// What every command does around its own work.
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <vector>
+
+#include "bitlathe/report.h"
+
+namespace bitlathe {
+
+/// The page that --report asks for, if its path is not empty. It must not replace an input.
+struct PageRequest {
+  std::filesystem::path path = {};
+  std::vector<std::filesystem::path> inputs = {};
+};
+
+/// Adds the time that `work` took to its report, and writes the page. A page that cannot be written
+/// is refused before the work.
+Report run_command(const std::function<Report()>& work, const PageRequest& page = {});
+
+}  // namespace bitlathe
