@@ -39,9 +39,11 @@ def runs(folder):
     make_hard(arrays)
     np.savez(ragged := folder / "ragged.npz", **arrays)
     listed = json.loads(subprocess.check_output([*NATIVE, "schemes", "--json"]))
-    for name in (row["name"] for row in listed["presets"]):
-        for weights in ([], ["--imatrix", imatrix]):
-            yield differs(folder, "quantize", model, "--scheme", name, *weights, output="q.gguf")
+    for preset in listed["presets"]:
+        job = ("quantize", model, "--scheme", preset["name"])
+        if not preset["needs_imatrix"]:
+            yield differs(folder, *job, output="q.gguf")
+        yield differs(folder, *job, "--imatrix", imatrix, output="q.gguf")
         yield differs(folder, "dequantize", folder / "q.gguf", output="back.safetensors")
     for name in (row["name"] for row in listed["tensor_schemes"]):
         yield differs(folder, "quantize", ragged, "--scheme", name, output="q.safetensors")

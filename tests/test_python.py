@@ -8,9 +8,11 @@ import signal
 import subprocess
 import sys
 import threading
+import warnings
 
 import bitlathe as bl
 import numpy as np
+import onnx_models
 import pytest
 import safetensors.numpy
 import torch
@@ -154,6 +156,21 @@ def test_commands_return_what_the_command_prints(bitlathe, tmp_path):
         assert report | {"seconds": 0} == bitlathe(*arguments) | {"seconds": 0}
     with pytest.warns(UserWarning, match="nothing"):
         bl.quantize_file(source, output, overrides=["nothing=f16"], dry_run=True)
+
+
+def test_onnx_models_work_beside_the_onnx_package(bitlathe, tmp_path):
+    source, output, samples = tmp_path / "-a.onnx", tmp_path / "b.onnx", tmp_path / "x.npz"
+    onnx_models.residual_network(source)
+    np.savez(samples, **onnx_models.images(8))
+    with warnings.catch_warnings(action="ignore"):
+        report = bl.quantize_file(source, output, calibration=samples, overrides={"middle": "f32"})
+        compared = bl.compare_files(source, output, data=samples)
+    assert report["form"] == "static int8" and report["in_float"][0]["name"] == "middle"
+    assert 0 < compared["output_error"] < 0.1
+    assert bl.inspect_file(output) == bitlathe("inspect", output)
+    with pytest.raises(bl.Error, match="nf4") as raised:
+        bl.quantize_file(source, output, "nf4")
+    assert raised.value.code == "InvalidArgument"
 
 
 @pytest.mark.parametrize("command", ["quantize", "calibrate", "compare"])

@@ -127,7 +127,7 @@ def test_a_source_that_cannot_be_decoded_is_refused_by_name(bitlathe, tmp_path, 
     [
         ("blk.1.ffn_up.weight", (300, 7), np.nan, "NaN at index [300, 7]"),
         ("blk.1.attn_norm.weight", (9,), -np.inf, "infinity at index [9]"),
-        ("blk.0.attn_q.weight", (1, 2), 1e9, "--override 'blk.0.attn_q.weight=f32'"),
+        ("blk.0.attn_q.weight", (1, 2), 1e9, r"--override '^blk\.0\.attn_q\.weight$=f32'"),
     ],
 )
 def test_bad_numbers_are_located(bitlathe, tmp_path, output, name, index, value, words):

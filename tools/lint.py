@@ -7,6 +7,7 @@ import re
 import shlex
 import subprocess
 import sys
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -63,6 +64,18 @@ def precompile_usual_headers(flags: list[str]) -> Path:
     return precompiled
 
 
+def translation_units(sources: list[Path], compiled: Iterable[Path]) -> list[Path]:
+    """Files that are compiled together are checked together."""
+    unit_of = {
+        Path(name): unit
+        for unit in compiled
+        if unit.parent.name == "Unity"
+        for _, name in INCLUDE.findall(unit.read_text())
+    }
+    files = [source.resolve() for source in sources if source.suffix == ".cpp"]
+    return sorted({unit_of.get(file, file) for file in files})
+
+
 def check_tidy(sources: list[Path]) -> bool:
     entries = json.loads((BUILD / "compile_commands.json").read_text())
     commands = {Path(entry["file"]).resolve(): entry["command"] for entry in entries}
@@ -73,8 +86,8 @@ def check_tidy(sources: list[Path]) -> bool:
     precompiled = precompile_usual_headers(common)
 
     def tidy(source: Path) -> bool:
-        # A file outside the build, such as an example, needs the public headers alone.
-        flags = tidy_flags(commands.get(source.resolve(), "-Iinclude"))
+        # Examples and the fuzzer are outside this build.
+        flags = tidy_flags(commands.get(source, "-Iinclude -Isrc"))
         flags += [*common, "-include-pch", str(precompiled)]
         result = subprocess.run(
             ["clang-tidy", "--quiet", str(source), "--", *flags], capture_output=True, text=True
@@ -84,7 +97,7 @@ def check_tidy(sources: list[Path]) -> bool:
         return result.returncode == 0
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return all(list(pool.map(tidy, [s for s in sources if s.suffix == ".cpp"])))
+        return all(list(pool.map(tidy, translation_units(sources, commands))))
 
 
 def run(*command: str | Path) -> bool:

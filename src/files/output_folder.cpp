@@ -71,7 +71,7 @@ void OutputFolder::commit() {
   if (error) fail_to_write(destination_, error.value());
   fs::rename(path(), destination_, error);
   if (std::error_code ignored; moves_old)
-    fs::rename(old, error ? destination_ : temporary_.path() / "old", ignored);
+    fs::rename(old, error ? destination_ : temporary_.path() / old.filename(), ignored);
   if (error) fail_to_write(destination_, error.value());
 }
 

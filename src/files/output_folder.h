@@ -21,7 +21,9 @@ class OutputFolder {
   /// Throws if any of `inputs`, or what it links to, is within the destination.
   void refuse_to_replace(std::span<const std::filesystem::path> inputs) const;
   /// Where to write the files.
-  [[nodiscard]] std::filesystem::path path() const { return temporary_.path() / "new"; }
+  [[nodiscard]] std::filesystem::path path() const {
+    return temporary_.path() / destination_.filename();
+  }
   void commit();
 
  private:

@@ -74,7 +74,11 @@ CommitLock::CommitLock(const fs::path& destination)
 CommitLock::~CommitLock() { ::close(descriptor_); }
 
 void fail_to_write(const fs::path& destination, int error) {
-  fail(ErrorCode::Io, "cannot write {}: {}", destination.string(),
+  fs::path shown;
+  for (const fs::path& part : destination) {
+    if (!part.string().starts_with(kTemporaryPrefix)) shown /= part;
+  }
+  fail(ErrorCode::Io, "cannot write {}: {}", shown.string(),
        error == ENOENT ? "its folder does not exist" : std::generic_category().message(error));
 }
 

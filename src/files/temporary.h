@@ -36,7 +36,7 @@ class CommitLock {
   int descriptor_;
 };
 
-/// `error` is an errno.
+/// `error` is an errno. A file within a temporary folder is named as it would have ended up.
 [[noreturn]] void fail_to_write(const std::filesystem::path& destination, int error);
 
 }  // namespace bitlathe

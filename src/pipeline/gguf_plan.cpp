@@ -73,7 +73,9 @@ void attach_importance(const Imatrix& imatrix, Plan& plan) {
       missing.size(), missing.front()));
 }
 
-void lay_out(const GgufMetadata& metadata, Plan& plan) {
+}  // namespace
+
+void lay_out_gguf_plan(const GgufMetadata& metadata, Plan& plan) {
   std::vector<StoredTensor> written;
   written.reserve(plan.tensors.size());
   for (const PlannedTensor& tensor : plan.tensors) {
@@ -89,8 +91,6 @@ void lay_out(const GgufMetadata& metadata, Plan& plan) {
   plan.header = std::move(layout.header);
   plan.file_size = layout.file_size;
 }
-
-}  // namespace
 
 // llama.cpp cannot multiply by f64.
 bool is_gguf_weight_type(const Codec& codec) {
@@ -114,14 +114,14 @@ void lay_out_gguf_plan(const GgufModel& model, const Preset& preset, const Imatr
   metadata.set("general.quantization_version", std::uint32_t{2});
   metadata.set("general.file_type", preset.file_type);
   if (imatrix != nullptr) imatrix->describe_in(metadata);
-  lay_out(metadata, plan);
+  lay_out_gguf_plan(metadata, plan);
 }
 
 Plan plan_gguf_copy(const GgufModel& model) {
   Plan plan{"copy"};
   for (const StoredTensor& tensor : model.tensors)
     plan.tensors.push_back(plan_tensor(tensor, {}, Overrides({})));
-  lay_out(model.metadata, plan);
+  lay_out_gguf_plan(model.metadata, plan);
   return plan;
 }
 

@@ -30,7 +30,9 @@ Plan plan_gguf(const GgufModel& model, const GgufRecipe& recipe, const Imatrix* 
 /// Every tensor as it is.
 Plan plan_gguf_copy(const GgufModel& model);
 
-/// Works out the header, offsets and sizes for the plan's types, labelling the file as `preset`.
+/// Works out the header, offsets and sizes for the plan's types.
+void lay_out_gguf_plan(const GgufMetadata& metadata, Plan& plan);
+/// The same, labelling the file as `preset`.
 void lay_out_gguf_plan(const GgufModel& model, const Preset& preset, const Imatrix* imatrix,
                        Plan& plan);
 

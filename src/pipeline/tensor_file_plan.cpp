@@ -13,6 +13,7 @@
 #include "files/npy.h"
 #include "models/presets.h"
 #include "pipeline/fields.h"
+#include "pipeline/gguf_plan.h"
 #include "tensor/scale_layout.h"
 
 namespace bitlathe {
@@ -152,13 +153,7 @@ void lay_out_as_gguf(const TensorFile& file, TensorFilePlan& result) {
   }
   GgufMetadata metadata = read_gguf(file.files[0]).metadata;
   metadata.set("general.file_type", find_preset("f32")->file_type);
-  FileLayout layout = lay_out_gguf(metadata, result.sources);
-  for (std::size_t i = 0; i < result.sources.size(); ++i) {
-    result.plan.tensors[i].offset = layout.offsets[i];
-    result.plan.tensors[i].bytes = result.sources[i].meta.byte_size();
-  }
-  result.plan.header = std::move(layout.header);
-  result.plan.file_size = layout.file_size;
+  lay_out_gguf_plan(metadata, result.plan);
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include "core/fail.h"
 #include "core/parallel.h"
 #include "core/sizes.h"
+#include "core/text.h"
 #include "files/input_file.h"
 
 namespace bitlathe {
@@ -40,12 +41,7 @@ std::string read_text(const std::filesystem::path& path, std::size_t tokens) {
   }
   text.resize(valid);
   if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
-  std::size_t kept = 0;
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    if (text[i] != '\r' || text[i + 1] != '\n') text[kept++] = text[i] == '\r' ? '\n' : text[i];
-  }
-  text.resize(kept);
-  return text;
+  return replaced(replaced(text, "\r\n", "\n"), "\r", "\n");
 }
 
 TextChunks cut_tokens(const LlamaModel& model, std::span<const Token> tokens) {
