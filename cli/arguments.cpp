@@ -109,12 +109,12 @@ class Parser {
     command
         .add_option(
             "--granularity", options->granularity,
-            "What shares a scale in a tensor file: tensor, channel[:AXIS], row or group:N[:AXIS]")
+            "What shares a scale, outside GGUF: tensor, channel[:AXIS], row or group:N[:AXIS]")
         ->type_name("KIND");
     command
         .add_option(
             "--override", options->overrides,
-            "Another type for tensors whose names match; may be repeated, and the first match wins")
+            "Another type, or keep, for tensors whose names match; the first that matches wins")
         ->allow_extra_args(false)
         ->type_name("REGEX=SCHEME");
     command.add_option("--imatrix", options->imatrix, "Importance weights from llama-imatrix")
@@ -159,7 +159,9 @@ class Parser {
                     [input, output](const Context& context) {
                       return dequantize_file(*input, *output, context);
                     });
-    command.add_option("INPUT", *input, kInputHelp)->required()->type_name("");
+    command.add_option("INPUT", *input, "A GGUF, .safetensors, .npz or .npy file")
+        ->required()
+        ->type_name("");
     command.add_option("-o,--output", *output, "Where to write; the ending picks the format")
         ->required()
         ->type_name("PATH");

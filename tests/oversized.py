@@ -126,7 +126,7 @@ CASES = {
             constants=[external_tensor(n, size) for n, size in (("a", 2 * GB), ("b", 3 * GB))]
         ),
         0,
-        "cut short",
+        "weights.data is cut short",
     ),
     "reuse.onnx": (
         lambda: onnx_model(constants=[external_tensor(f"t{i}", 2 * GB) for i in range(99)]),

@@ -340,7 +340,7 @@ def test_a_node_kept_in_float_really_runs_in_float(quantize, source):
     b.save(source, [value("image", ["n", 3, 16, 16])], [value("y", ["n", 8, 16, 16])])
     output, report = quantize(source, "--override", "middle=f32", image=images(8))
     assert report["in_float"] == [
-        {"name": "middle", "op": "Conv", "reason": "--override middle=f32"}
+        {"name": "middle", "op": "Conv", "extra_bytes": 1728, "reason": "--override middle=f32"}
     ]
     assert kernels(output)["QLinearConv"] == 2
 

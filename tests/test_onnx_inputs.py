@@ -2,8 +2,10 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx_models import Builder, error, images, residual_network, text_encoder, tokens, value
+from oversized import external_tensor
 from safetensors.numpy import save_file
 
 
@@ -173,7 +175,11 @@ def test_a_dry_run_gives_the_exact_size(bitlathe, network, output):
 def test_inspect(bitlathe, network):
     report = bitlathe("inspect", network)
     graph = onnx.load(network).graph
-    assert (report["format"], report["opset"], report["nodes"]) == ("onnx", 17, len(graph.node))
+    assert (report["format"], report["opset"], report["node_count"]) == (
+        "onnx",
+        17,
+        len(graph.node),
+    )
     assert report["weights"] == sum(np.prod(tensor.dims) for tensor in graph.initializer)
     assert report["inputs"] == [{"name": "image", "type": "f32 [batch, 3, height, width]"}]
     assert {"op": "Conv", "nodes": 6} in report["operators"]
@@ -192,3 +198,26 @@ def test_compare_agrees_with_onnx_runtime(bitlathe, network, output, tmp_path):
     assert 'no input named "image"' in bitlathe.fails(
         "compare", network, text_encoder(output), *data
     )
+
+
+@pytest.mark.models
+def test_a_model_over_two_gigabytes(bitlathe, tmp_path):
+    """It needs no download, but 6 GB of memory. All but the last layer's weights are zeros."""
+    size, layers = 4096, 33
+    b = Builder()
+    last, products = b.normal(size, size), []
+    for i in range(layers):
+        tensor = external_tensor(f"w{i}", last.nbytes)
+        tensor.dims[:] = last.shape
+        tensor.external_data.add(key="offset", value=str(i * last.nbytes))
+        b.constants.append(tensor)
+        products.append(b.MatMul("x", tensor.name))
+    with (tmp_path / "weights.data").open("wb") as file:
+        assert file.seek((layers - 1) * last.nbytes) >= 2**31
+        last.tofile(file)
+    ends = [value("x", [1, size])], [value(b.Sum(*products), [1, size])]
+    source, output = b.save(tmp_path / "big.onnx", *ends), tmp_path / "small.onnx"
+    assert bitlathe("quantize", source, "-o", output)["compression"] > 3.9
+    x = b.normal(1, size)
+    (result,) = onnxruntime.InferenceSession(output).run(None, {"x": x})
+    assert np.linalg.norm(result - x @ last) < 0.03 * np.linalg.norm(x @ last)

@@ -161,11 +161,11 @@ def test_commands_return_what_the_command_prints(bitlathe, tmp_path):
 def test_onnx_models_work_beside_the_onnx_package(bitlathe, tmp_path):
     source, output, samples = tmp_path / "-a.onnx", tmp_path / "b.onnx", tmp_path / "x.npz"
     onnx_models.residual_network(source)
-    np.savez(samples, **onnx_models.images(8))
+    np.savez(samples, onnx_models.images(8))
     with warnings.catch_warnings(action="ignore"):
-        report = bl.quantize_file(source, output, calibration=samples, overrides={"middle": "f32"})
+        report = bl.quantize_file(source, output, calibration=samples, overrides={"^Conv0$": "f32"})
         compared = bl.compare_files(source, output, data=samples)
-    assert report["form"] == "static int8" and report["in_float"][0]["name"] == "middle"
+    assert report["form"] == "static int8" and report["in_float"][0]["name"] == "Conv0"
     assert 0 < compared["output_error"] < 0.1
     assert bl.inspect_file(output) == bitlathe("inspect", output)
     with pytest.raises(bl.Error, match="nf4") as raised:

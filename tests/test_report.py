@@ -63,7 +63,7 @@ def test_the_table_sorts_by_value_in_both_directions(bitlathe, model, page):
     orders = browser.evaluate(
         page,
         """const heads = all("#tensors th button");
-        return ["size", "size", "name"].map(label => {
+        return ["size", "size", "tensor"].map(label => {
             heads.find(head => head.textContent === label).click();
             return texts("#tensors tbody td:first-child");
         })""",
@@ -127,7 +127,7 @@ def test_the_onnx_page_finds_the_layer_that_does_the_damage(bitlathe, page):
 def test_the_histogram_of_a_static_layer_shows_what_is_clipped(bitlathe, page):
     source = page.with_name("model.onnx")
     onnx_models.residual_network(source)
-    np.save(samples := page.with_name("x.npy"), *onnx_models.images(40).values())
+    np.save(samples := page.with_name("x.npy"), onnx_models.images(40))
     flags = ("--calibration", samples, "--range", "percentile:99", "--max-error", 1)
     report = bitlathe("quantize", source, "-o", page.with_name("q.onnx"), *flags, "--report", page)
     for histogram in report["histograms"]:
@@ -135,6 +135,30 @@ def test_the_histogram_of_a_static_layer_shows_what_is_clipped(bitlathe, page):
         assert 0.005 < histogram["share_outside"] < 0.03
     widths = browser.evaluate(page, 'return all(".clipped").map(path => path.getTotalLength())')
     assert len(widths) == len(report["histograms"]) > 0
+
+
+def test_no_override_is_offered_that_the_size_would_undo(bitlathe, model, page):
+    (text := page.with_name("text.txt")).write_text(TEXT * 10)
+    flags = ("--size", "7bpw", "--calibration", text, "--tokens", 512, "--report", page)
+    report = bitlathe("quantize", model, "-o", page.with_name("q.gguf"), *flags)
+    assert report["suggestions"] == [] and report["layers"]
+    assert "--size" in browser.evaluate(page, 'return texts("#answers code")')
+
+
+def test_advice_on_shared_weights_counts_their_second_copy(bitlathe, page):
+    b = Builder()
+    b.constant(b.normal(64, 64, scale=0.2), "w")
+    result = b.MatMul(b.Tanh(b.MatMul("x", "w")), "w")
+    b.save(source := page.with_name("m.onnx"), [value("x", [1, 64])], [value(result, [1, 64])])
+    report = bitlathe("quantize", source, "-o", page.with_name("q.onnx"), "--report", page)
+    assert {row["extra_bytes"] for row in report["suggestions"]} == {64 * 64 * 4}
+
+
+def test_a_broken_tensor_is_named_before_any_other(bitlathe, page):
+    np.savez(good := page.with_name("good.npz"), a=np.ones((4, 4)), b=np.ones((4, 4)))
+    np.savez(bad := page.with_name("bad.npz"), a=np.full((4, 4), np.nan), b=np.zeros((4, 4)))
+    bitlathe("compare", good, bad, "--report", page)
+    assert browser.evaluate(page, 'return texts("#answers code")[0]') == "a"
 
 
 def test_names_stay_text(bitlathe, page):

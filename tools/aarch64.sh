@@ -31,6 +31,6 @@ export QEMU_SET_ENV=LD_LIBRARY_PATH=$kit/target/lib:$libraries
 CMAKE_PREFIX_PATH=$kit/target:$kit/debian/usr:$libraries/cmake \
   cmake --preset aarch64 --log-level=WARNING -DCMAKE_IGNORE_PREFIX_PATH="$CONDA_PREFIX"
 cmake --build build/aarch64 --target bitlathe_cli bitlathe_tests -j "$(getconf _NPROCESSORS_ONLN)"
-qemu-aarch64 build/aarch64/bitlathe --version
-qemu-aarch64 build/aarch64/bitlathe_tests --gtest_brief=1
-python tests/same_bytes.py qemu-aarch64 build/aarch64/bitlathe
+qemu-execve-aarch64 build/aarch64/bitlathe --version
+qemu-execve-aarch64 build/aarch64/bitlathe_tests --gtest_brief=1
+python tests/same_bytes.py qemu-execve-aarch64 build/aarch64/bitlathe

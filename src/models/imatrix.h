@@ -26,7 +26,6 @@ class Imatrix {
   /// no entry for the tensor; an error if the entry has another length.
   [[nodiscard]] std::span<const float> for_tensor(const StoredTensor& tensor) const;
 
-  [[nodiscard]] std::size_t entry_count() const { return entries_.size(); }
   /// Counted once for each tensor of stacked experts. The legacy form does not record experts.
   [[nodiscard]] std::size_t total_experts() const { return total_experts_; }
   /// Those that no token reached. All their columns have the importance 1.

@@ -158,17 +158,21 @@ Report calibrate_tensors(const CalibrateFileOptions& options, const Context& con
     const auto& [name, data] = *entries[row / methods.size()];
     ranges.rows[row] = range_record(name, data, methods[row % methods.size()], scheme);
   });
-  Report report = {.command = "calibrate",
-                   .summary = {count_field("inputs", "inputs", options.inputs.size()),
-                               text_field("scheme", "scheme", scheme.name()),
-                               count_field("values", "values", values),
-                               {"output", "", {}}},
-                   .tables = {tensors, ranges}};
+  Report report = {
+      .command = "calibrate",
+      .summary = {text_field("input", "input", options.inputs.front()),
+                  count_field("input_count", options.inputs.size() > 1 ? "inputs in all" : "",
+                              options.inputs.size()),
+                  text_field("scheme", "scheme", scheme.name()),
+                  count_field("values", "values", values),
+                  {"output", "", {}}},
+      .tables = {tensors, ranges}};
   if (output) {
     output->write(0, statistics_bytes(all));
     output->commit();
     report.summary.back() = text_field("output", "output", options.output.string());
   }
+  if (!options.data.empty()) report.summary.push_back(text_field("data", "run on", options.data));
   return report;
 }
 

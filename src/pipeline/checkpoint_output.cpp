@@ -32,7 +32,7 @@ constexpr std::size_t kSmallestGroup = 32;
 
 /// Empty for "keep".
 std::optional<Scheme> scheme_for(std::string_view text, const TensorRecipe& recipe) {
-  if (lower_case(text) == "keep") return std::nullopt;
+  if (means_keep(text)) return std::nullopt;
   Scheme scheme = Scheme::parse(text);
   if (!names_granularity(text)) {
     scheme.granularity = recipe.granularity.value_or(scheme.dtype == DType::QInt4
@@ -49,7 +49,7 @@ std::optional<Scheme> scheme_for(std::string_view text, const TensorRecipe& reci
       scheme != Scheme{.dtype = scheme.dtype, .granularity = granularity}) {
     fail(ErrorCode::InvalidArgument,
          "a compressed-tensors checkpoint cannot hold \"{}\"; it takes int8 or int4 per channel or "
-         "group:N, and fp8_e4m3 per channel or tensor",
+         "group:N, fp8_e4m3 per channel or tensor, and in an override keep",
          scheme.name());
   }
   return scheme;
@@ -204,6 +204,11 @@ Report quantize_to_checkpoint(const QuantizeFileOptions& options, const Context&
   const fs::path input = resolve_input(options.input, context);
   const fs::path source = is_folder(input) ? input : input.parent_path() / ".";
   const TensorFile file = read_tensor_file(input);
+  if (file.container == Container::Gguf) {
+    fail(ErrorCode::InvalidArgument,
+         "\"{}\" names a folder, which is made from a checkpoint; for {}, end the output in .gguf",
+         options.output.string(), options.input);
+  }
   const CheckpointConfig config(source);
   refuse_foreign_codes(file);
   Plan plan = plan_tensors(file, config, recipe);

@@ -55,6 +55,11 @@ Report quantize_file(const QuantizeFileOptions& options, const Context& context)
 
 Report dequantize_file(const std::string& input, const std::filesystem::path& output,
                        const Context& context) {
+  if (is_onnx(input)) {
+    fail(
+        ErrorCode::InvalidArgument,
+        "dequantize does not take ONNX models; `compare --data` measures one against its original");
+  }
   return run_command([&] { return dequantize_tensors(input, output, context); });
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <unordered_map>
+#include <utility>
 
 #include "core/fail.h"
 #include "core/parallel.h"
@@ -112,6 +113,13 @@ bool is_checkpoint(const TensorFile& file) {
 Report compare_tensors(const CompareFilesOptions& options, const Context& context) {
   TensorFile original = open_tensors(options.original, context);
   const TensorFile quantized = open_tensors(options.quantized, context);
+  for (const TensorFile* file : {&std::as_const(original), &quantized}) {
+    if (options.data.empty() || file->container == Container::Gguf || is_checkpoint(*file))
+      continue;
+    fail(ErrorCode::InvalidArgument,
+         "--data runs two models, and {} holds only tensors; leave it out to compare those",
+         file->files[0].string());
+  }
   Matching matching = match(original, quantized);
   if (matching.pairs.empty() && quantized.container == Container::Gguf && is_checkpoint(original)) {
     // Under GGUF's names, and in its order of rows.

@@ -14,15 +14,17 @@ namespace {
 
 constexpr std::string_view kDefaultPreset = "q4_k_m";
 
-DType override_type(const Overrides::Rule& rule) {
+DType override_type(const Overrides::Rule& rule, DType stored) {
+  if (means_keep(rule.scheme)) return stored == DType::F64 ? DType::F32 : stored;
   const Codec* codec = find_codec(rule.scheme);
   if (codec != nullptr && is_gguf_weight_type(*codec)) return codec->dtype;
   std::vector<std::string_view> names;
   for (const Codec& candidate : all_codecs()) {
     if (is_gguf_weight_type(candidate)) names.push_back(candidate.name);
   }
-  fail(ErrorCode::InvalidArgument, "the override \"{}\" must end in one of GGUF's tensor types: {}",
-       rule.text, fmt::join(names, ", "));
+  fail(ErrorCode::InvalidArgument,
+       "the override \"{}\" must end in keep or one of GGUF's tensor types: {}", rule.text,
+       fmt::join(names, ", "));
 }
 
 PlannedTensor plan_tensor(const StoredTensor& tensor, const PresetChoice& choice,
@@ -33,7 +35,7 @@ PlannedTensor plan_tensor(const StoredTensor& tensor, const PresetChoice& choice
 
   planned.wanted = *choice.dtype;
   if (const Overrides::Rule* rule = overrides.find(tensor.name)) {
-    planned.wanted = override_type(*rule);
+    planned.wanted = override_type(*rule, stored.dtype);
     planned.reason = fmt::format("override {}", rule->text);
   }
   planned.dtype = fitting_type(planned.wanted, tensor.meta.row_length());
@@ -105,7 +107,7 @@ GgufRecipe::GgufRecipe(std::string_view scheme, std::span<const std::string> ove
     fail(ErrorCode::InvalidArgument, "\"{}\" is not a scheme for GGUF; choose from {}", scheme,
          fmt::join(names, ", "));
   }
-  for (const Overrides::Rule& rule : overrides.rules()) override_type(rule);
+  for (const Overrides::Rule& rule : overrides.rules()) override_type(rule, DType::F32);
 }
 
 void lay_out_gguf_plan(const GgufModel& model, const Preset& preset, const Imatrix* imatrix,

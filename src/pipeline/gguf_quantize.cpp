@@ -5,6 +5,7 @@
 #include "core/fail.h"
 #include "core/parallel.h"
 #include "models/open_model.h"
+#include "pipeline/diagnosis/tables.h"
 #include "pipeline/execute.h"
 #include "pipeline/fields.h"
 #include "pipeline/gguf_plan.h"
@@ -71,6 +72,8 @@ Report quantize_to_gguf(const QuantizeFileOptions& options, const Context& conte
       outcomes = outcomes_of(plan, measures, read_gguf(output->temporary_path()).tensors);
     if (run) append(report.summary, run->evaluate(output->temporary_path(), outcomes));
     if (!options.report.empty()) diagnose(outcomes, context, report);
+    // An override would take its bytes from tensors that need them more.
+    if (target) withdraw_suggestions(report);
     throw_if_cancelled(context);
     output->commit();
   }

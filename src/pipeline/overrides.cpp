@@ -6,8 +6,12 @@
 #include <regex>
 
 #include "core/fail.h"
+#include "core/text.h"
 
 namespace bitlathe {
+
+bool means_keep(std::string_view scheme) { return lower_case(scheme) == "keep"; }
+
 std::string literal_expression(std::string_view name) {
   constexpr std::string_view kSpecial = "^$\\.*+?()[]{}|";
   std::string expression;
@@ -69,8 +73,8 @@ std::vector<std::string> Overrides::warn_of_unused(std::span<const std::string> 
   for (const Rule& rule : rules_) {
     if (std::ranges::none_of(names, [&](const std::string& name) { return find(name) == &rule; })) {
       warnings.push_back(
-          fmt::format("the override \"{}\" applies to no tensor that can be quantized; --dry-run "
-                      "lists their names",
+          fmt::format("the override \"{}\" applies to no tensor that can be quantized and that "
+                      "no earlier one takes; --dry-run lists their names",
                       rule.text));
     }
   }

@@ -13,6 +13,9 @@ namespace bitlathe {
 inline constexpr std::size_t kLongestExpression = 1000;
 inline constexpr std::size_t kLongestMatchedName = 4096;
 
+/// Whether an override's scheme is "keep", which leaves a tensor as it is in any format.
+bool means_keep(std::string_view scheme);
+
 /// Matches just this text. It is printable ASCII, and safe between a shell's single quotes.
 std::string literal_expression(std::string_view name);
 

@@ -26,6 +26,7 @@ std::string display_number(double number, Unit unit) {
       return number < 0.1 ? fmt::format("{:.3g} ms", 1000 * number)
                           : fmt::format("{:.2f} s", number);
     case Unit::Share:
+      if (!std::isfinite(number)) return std::isnan(number) ? "not a number" : "infinite";
       return fmt::format("{:.2f}%", 100 * number);
     case Unit::Decibels:
       return std::isinf(number) && number > 0 ? "exact" : fmt::format("{:.1f} dB", number);

@@ -20,8 +20,6 @@ namespace bitlathe {
 namespace {
 
 constexpr std::string_view kDefaultScheme = "int8";
-/// In an override, in place of a scheme.
-constexpr std::string_view kKeep = "keep";
 /// The default for codes of 4 bits or fewer, to which its f32 scale adds half a bit.
 constexpr std::size_t kUsualGroup = 64;
 
@@ -178,7 +176,7 @@ TensorRecipe::TensorRecipe(const QuantizeFileOptions& options)
   for (const auto& [flag, is_given] : model_flags) {
     if (!is_given) continue;
     fail(ErrorCode::InvalidArgument,
-         "{} does not apply to tensor files; leave it out, or write GGUF output", flag);
+         "{} does not apply to this output; leave it out, or write GGUF", flag);
   }
   Scheme parsed = parse_scheme(scheme);
   if (!options.granularity.empty()) {
@@ -187,7 +185,7 @@ TensorRecipe::TensorRecipe(const QuantizeFileOptions& options)
     if (has_free_granularity(codec_of(parsed.dtype))) scheme += "," + granularity->name();
   }
   for (const Overrides::Rule& rule : overrides.rules()) {
-    if (lower_case(rule.scheme) != kKeep) parse_scheme(rule.scheme);
+    if (!means_keep(rule.scheme)) parse_scheme(rule.scheme);
   }
 }
 
@@ -211,7 +209,7 @@ TensorFilePlan plan_quantized_tensors(const TensorFile& file, const TensorRecipe
     } else if (const Overrides::Rule* rule = recipe.overrides.find(source.name)) {
       quantizable.push_back(source.name);
       tensor.reason = fmt::format("override {}", rule->text);
-      tensor.unchecked = lower_case(rule->scheme) == kKeep;
+      tensor.unchecked = means_keep(rule->scheme);
       if (!tensor.unchecked) scheme = rule->scheme;
     } else if (source.meta.shape().size() < least_rank) {
       tensor.reason = "fewer than 2 dimensions";

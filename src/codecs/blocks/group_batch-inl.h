@@ -72,6 +72,10 @@ HWY_INLINE VS fixed_pair(VF low, VF high) {
 
 /// Weighted sums over a group, of its positions u and their levels q.
 struct LevelSums {
+  // GCC would compile implicit constructors without the target's instructions, which NEON needs.
+  HWY_INLINE LevelSums() {}
+  HWY_INLINE LevelSums(VF of_q, VF of_qq, VF of_uq) : q(of_q), qq(of_qq), uq(of_uq) {}
+
   VF q;
   VF qq;
   VF uq;
@@ -82,6 +86,8 @@ struct LevelSums {
 template <std::size_t kGroupValues, Levels kLevels>
 class GroupBatch {
  public:
+  HWY_INLINE GroupBatch() {}  // As for LevelSums.
+
   static constexpr bool kHasBase = kLevels == Levels::Affine;
 
   VF origin;
@@ -207,6 +213,8 @@ class GroupBatch {
   static constexpr float kWeightedPositionUnit = 32768.0F / 32767 / (1 << kSpareBits);
 
   struct Pair {
+    HWY_INLINE Pair() {}  // As for LevelSums.
+
     VS position;
     VS weight;
     VS weighted_position;

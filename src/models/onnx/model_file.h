@@ -40,7 +40,6 @@ class ModelWriter {
   void commit();
 
   [[nodiscard]] std::size_t bytes() const { return bytes_; }
-  [[nodiscard]] bool has_external_data() const { return data_.has_value(); }
 
  private:
   std::filesystem::path path_;

@@ -5,6 +5,7 @@
 #include <set>
 #include <utility>
 
+#include "core/sizes.h"
 #include "pipeline/fields.h"
 #include "pipeline/overrides.h"
 
@@ -46,9 +47,12 @@ Table part_table(std::string key, std::span<const ModelPart> parts, LossMeasure 
 
 Record histogram_record(std::string_view name, std::string_view what, std::string_view type,
                         const CalibrationData& values, Range kept) {
-  const Histogram fine = values.histogram();
+  Histogram fine = values.histogram();
+  // Bins have round widths, so the last ones lie beyond the values.
+  while (fine.counts.size() > kBars && fine.counts.back() == 0) fine.counts.pop_back();
+  fine.counts.resize(divide_up(fine.counts.size(), kBars) * kBars);
   const std::size_t bins = fine.counts.size();
-  std::vector<std::int64_t> counts(std::min(kBars, bins));
+  std::vector<std::int64_t> counts(kBars);
   double outside = 0;
   for (std::size_t i = 0; i < bins; ++i) {
     counts[i * counts.size() / bins] += static_cast<std::int64_t>(fine.counts[i]);
@@ -98,6 +102,12 @@ Table suggestion_table(std::span<const Suggestion> suggestions) {
                           {"share_removed", "loss removed", it.share_removed, Unit::Share}});
   }
   return table;
+}
+
+void withdraw_suggestions(Report& report) {
+  for (Table& table : report.tables) {
+    if (table.key == "suggestions") table.rows.clear();
+  }
 }
 
 }  // namespace bitlathe

@@ -53,5 +53,6 @@ struct Suggestion {
 std::vector<Suggestion> best_suggestions(std::vector<Suggestion> candidates);
 
 Table suggestion_table(std::span<const Suggestion> suggestions);
+void withdraw_suggestions(Report& report);
 
 }  // namespace bitlathe

@@ -4,6 +4,7 @@
 
 #include "core/fail.h"
 #include "core/sizes.h"
+#include "files/tensor_file.h"
 #include "models/imatrix_writer.h"
 #include "models/open_model.h"
 #include "pipeline/fields.h"
@@ -49,6 +50,7 @@ struct ModelAndText {
 
 Report calibrate_language_model(const CalibrateFileOptions& options, const Context& context) {
   if (options.inputs.size() != 1 || options.output.empty() || !options.scheme.empty() ||
+      container_for(options.output).value_or(Container::Gguf) != Container::Gguf ||
       options.bins != 0) {
     fail(ErrorCode::InvalidArgument,
          "calibrating a language model takes one model and -o IMATRIX.gguf, and neither --scheme "

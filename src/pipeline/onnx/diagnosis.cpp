@@ -21,12 +21,16 @@ struct Section {
   const NodeOutcome* first;
   ModelPart part;
   std::set<std::string> quantized = {};
+  /// What keeping those in float would add.
+  std::size_t extra_bytes = 0;
 };
 
 std::vector<Section> sections_of(std::span<const NodeOutcome> nodes) {
   const auto has_weights = [](const NodeOutcome& node) { return node.weights != nullptr; };
   const std::size_t layers_each =
       divide_up(std::ranges::count_if(nodes, has_weights), kMostSections);
+  std::map<const TensorData*, std::size_t> users;
+  for (const NodeOutcome& node : nodes) ++users[node.weights];
   std::vector<Section> sections;
   for (const NodeOutcome& node : nodes) {
     if (has_weights(node) && (sections.empty() || sections.back().part.tensors == layers_each))
@@ -35,6 +39,12 @@ std::vector<Section> sections_of(std::span<const NodeOutcome> nodes) {
     Section& section = sections.back();
     if (node.form != Form::Float) section.quantized.insert(node.step->node);
     if (!has_weights(node)) continue;
+    if (node.form != Form::Float) {
+      // Shared weights would be stored in both forms.
+      const std::size_t in_float = sizeof(float) * node.weights->num_elements();
+      section.extra_bytes +=
+          in_float - std::min(in_float, users[node.weights] == 1 ? node.bytes : 0);
+    }
     section.part.tensors += 1;
     section.part.weights += node.own_weights();
     section.part.bytes += node.bytes;
@@ -64,15 +74,13 @@ std::vector<Suggestion> suggest(std::span<const Section> sections,
   for (const Section& section : sections) loss += section.part.loss;
   std::vector<Suggestion> suggestions;
   for (std::size_t i = 0; i < sections.size(); ++i) {
-    const ModelPart& part = sections[i].part;
     Names names;
     for (const std::string& node : sections[i].quantized) names.push_back(literal_expression(node));
     const std::string_view format = names.size() == 1 ? "^{}$=f32" : "^({})$=f32";
-    const std::size_t float_bytes = sizeof(float) * part.weights;
     suggestions.push_back({fmt::format(fmt::runtime(format), fmt::join(names, "|")),
                            {i},
-                           float_bytes - std::min(float_bytes, part.bytes),
-                           part.loss / loss});
+                           sections[i].extra_bytes,
+                           sections[i].part.loss / loss});
   }
   suggestions = best_suggestions(std::move(suggestions));
   if (!error_without) return suggestions;

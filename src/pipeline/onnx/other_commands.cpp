@@ -31,7 +31,7 @@ std::pair<std::string, std::size_t> stored_type(int code) {
 }
 
 void require_data(const std::string& data, std::string_view command) {
-  if (!data.empty()) return;
+  if (!data.empty() && data != "auto") return;
   fail(ErrorCode::InvalidArgument,
        "{} needs inputs to run an ONNX model on; pass --data with a .npy, .npz or .safetensors "
        "file, or a folder of them",
@@ -55,23 +55,25 @@ Report inspect_model(const std::string& input, const Context& context) {
   }
   Table tensors{"tensors", "", {}};
   std::size_t weights = 0;
+  std::size_t bytes = 0;
   for (const auto& [name, constant] : model.constants) {
     const auto [type, bits] = stored_type(constant->type);
     const std::size_t elements = saturating_product(constant->shape);
+    const std::size_t size =
+        bits != 0 ? divide_up(elements * bits, 8) : constant->data.as_bytes().size();
     weights += elements;
+    bytes += size;
     tensors.rows.push_back({text_field("name", "tensor", name), shape_field(constant->shape),
-                            text_field("type", "type", type),
-                            bytes_field("bytes", "size",
-                                        bits != 0 ? divide_up(elements * bits, 8)
-                                                  : constant->data.as_bytes().size())});
+                            text_field("type", "type", type), bytes_field("bytes", "size", size)});
   }
   return {.command = "inspect",
           .summary = {text_field("input", "input", input),
                       text_field("format", "format", "onnx"),
                       {"opset", "opset", model.original_opset},
-                      count_field("nodes", "nodes", nodes),
+                      count_field("node_count", "nodes", nodes),
                       count_field("weights", "weights", weights),
                       bytes_field("input_bytes", "size", total_size(model.files)),
+                      bits_per_weight_field(bytes, weights),
                       {"external_data", "external data", model.files.size() > 1}},
           .tables = {operators, value_table("inputs", "Inputs", model.graph.inputs),
                      value_table("outputs", "Outputs", model.graph.outputs), tensors}};
@@ -101,6 +103,7 @@ Report compare_models(const CompareFilesOptions& options, const Context& context
   Report report = {.command = "compare",
                    .summary = {text_field("original", "original", options.original),
                                text_field("quantized", "quantized", options.quantized),
+                               text_field("data", "run on", options.data),
                                count_field("samples", "samples", samples.size()),
                                {"output_error", "output error", errors->worst(), Unit::Share}},
                    .tables = {errors->table()}};

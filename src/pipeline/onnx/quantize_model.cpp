@@ -11,6 +11,7 @@
 #include "files/input_file.h"
 #include "models/onnx/prepare.h"
 #include "models/onnx/rewrite.h"
+#include "pipeline/diagnosis/tables.h"
 #include "pipeline/fields.h"
 #include "pipeline/onnx/commands.h"
 #include "pipeline/onnx/diagnosis.h"
@@ -313,12 +314,14 @@ class Job {
         {"dry_run", "", options_.dry_run}};
     append(report_.summary, written_sizes(total_size(model_.files), output_bytes));
     report_nodes(nodes, recipe_.form, options_.dry_run, report_);
+    if (calibration_)
+      report_.summary.push_back(text_field("calibration", "calibrated on", options_.calibration));
     append(report_.summary,
            {method_field(choice_),
             {"error_feedback", can_feed_back_ ? "error feedback" : "", choice_.feedback},
-            count_field("calibration_samples", calibration_ ? "calibrated on" : "",
+            count_field("calibration_samples", calibration_ ? "samples to calibrate" : "",
                         held_out_->rest().size()),
-            count_field("held_out_samples", has_real_samples() ? "measured on" : "",
+            count_field("held_out_samples", has_real_samples() ? "samples to measure" : "",
                         has_real_samples() ? held_out_->samples().size() : 0),
             {"error_limit", has_real_samples() ? "error limit" : "", recipe_.error_limit,
              Unit::Share}});
@@ -338,6 +341,8 @@ class Job {
       return measure({choice_.method, choice_.feedback, in_float}, kLocatingSamples);
     };
     diagnose(nodes, inputs, held_out_->can_measure() ? error_without : nullptr, context_, report_);
+    // The guard would spend what an override gains on quantizing other nodes.
+    if (!culprits_.empty()) withdraw_suggestions(report_);
   }
 
   void report_accuracy(const Session& original, const Session& quantized) {

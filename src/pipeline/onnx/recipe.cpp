@@ -57,7 +57,7 @@ Recipe::Recipe(const QuantizeFileOptions& options)
           options.tokens == 0,
       "--imatrix, --size, --tokens and --max-memory are for language models, not for ONNX output");
   for (const Overrides::Rule& rule : overrides.rules()) {
-    if (lower_case(rule.scheme) == "f32") continue;
+    if (lower_case(rule.scheme) == "f32" || means_keep(rule.scheme)) continue;
     fail(ErrorCode::InvalidArgument,
          "in ONNX, an override keeps nodes in float: write REGEX=f32, not \"{}\"", rule.text);
   }

@@ -22,7 +22,7 @@ code { font: 13px/1.4 ui-monospace, monospace; color: var(--ink); }
 #answers h2 { margin: 0; font-size: 13px; color: var(--dim); }
 #answers strong { display: block; font-size: 30px; line-height: 1.3; }
 #answers p { font-size: 14px; margin-top: 0; }
-.flag { display: block; user-select: all; }
+.flag { display: block; user-select: all; overflow-wrap: anywhere; white-space: pre-wrap; }
 .warning { border-left: 4px solid var(--loss); padding: 4px 12px; margin: 12px 0; color: var(--ink); }
 svg { display: block; width: 100%; font-size: 11px; fill: var(--dim); }
 .title { font-size: 13px; font-weight: 600; fill: var(--ink); }
@@ -34,7 +34,7 @@ svg { display: block; width: 100%; font-size: 11px; fill: var(--dim); }
 .clipped { fill: var(--loss); opacity: .16; }
 .limit { stroke: var(--loss); stroke-width: 1.5; }
 rect:hover { fill: var(--ink); }
-#roles { display: grid; grid-template-columns: minmax(120px, auto) 1fr 1fr; gap: 3px 20px;
+#roles { display: grid; grid-template-columns: minmax(120px, auto) repeat(2, minmax(0, 1fr)); gap: 3px 20px;
   margin-top: 10px; font-size: 13px; }
 #roles span { white-space: nowrap; }
 #roles i { display: inline-block; height: 10px; margin-right: 6px; }

@@ -138,8 +138,9 @@ std::string role_chart(const Table& roles) {
   for (const Record& role : shown_roles)
     largest = std::max({largest, number(role, "loss_share"), size_share(role)});
   const auto bar = [&](std::string_view style, double share) {
-    return fmt::format(R"(<span><i class="{}" style="width:{:.1f}%"></i>{:.0f}%</span>)", style,
-                       85 * share / largest, 100 * share);
+    return fmt::format(
+        R"(<span><i class="{}" style="width:calc((100% - 44px) * {:.3f});"></i>{:.0f}%</span>)",
+        style, share / largest, 100 * share);
   };
   std::string html =
       R"(<div id="roles"><b>Tensors</b><b>Share of the loss</b><b>Share of the size</b>)";
@@ -178,8 +179,8 @@ std::string histogram_chart(const Record& histogram) {
       R"(<path class="size" d="M0 {height}{outline}V{height}z"/>)"
       R"(<path class="limit" d="M{low:.1f} 0V{height}M{high:.1f} 0V{height}"/>)"
       R"(<text y="{text}">{start:.3g}</text><text class="tick" x="{width}" y="{text}">{end:.3g}</text></svg>)"
-      "<figcaption>{values} as {type} reach from {min:.3g} to {max:.3g}; "
-      "{outside}</figcaption></figure>\n",
+      "<figcaption>{values} in {type}: {min:.3g} to {max:.3g}, {outside} "
+      "clipped</figcaption></figure>\n",
       fmt::arg("name", shown(histogram, "name")), fmt::arg("outer", kWidth + 2),
       fmt::arg("bottom", kHeight + 18), fmt::arg("width", kWidth), fmt::arg("height", kHeight),
       fmt::arg("low", place("kept_min")), fmt::arg("high", place("kept_max")),
@@ -187,8 +188,7 @@ std::string histogram_chart(const Record& histogram) {
       fmt::arg("end", end), fmt::arg("values", shown(histogram, "values")),
       fmt::arg("type", shown(histogram, "type")), fmt::arg("min", number(histogram, "kept_min")),
       fmt::arg("max", number(histogram, "kept_max")),
-      fmt::arg("outside", outside == 0 ? "none lie outside"
-                                       : fmt::format("{:.2g}% lie outside", 100 * outside)));
+      fmt::arg("outside", outside == 0 ? "none" : fmt::format("{:.2g}%", 100 * outside)));
 }
 
 }  // namespace bitlathe::page

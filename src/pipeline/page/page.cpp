@@ -7,6 +7,7 @@
 #include <set>
 
 #include "bitlathe/version.h"
+#include "files/paths.h"
 #include "pipeline/page/assets.h"
 #include "pipeline/page/charts.h"
 #include "pipeline/page/html.h"
@@ -21,9 +22,6 @@ class Page {
   explicit Page(const Report& report) : report_(report) {}
 
   std::string html() && {
-    const std::string title = has("output")      ? figure("output")
-                              : has("quantized") ? figure("quantized")
-                                                 : escaped(report_.command);
     add(R"(<!doctype html>
 <html lang="en"><meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'">
@@ -31,9 +29,9 @@ class Page {
 <title>{0} - bitlathe</title><style>{1}</style>
 <h1>{0}</h1>
 )",
-        title, kStyle);
+        either("output", "quantized"), kStyle);
     add_origin();
-    if (has("compression")) add_answers();
+    add_answers();
     for (const std::string& warning : report_.warnings)
       add(R"(<p class="warning">{}</p>)", escaped(warning));
     add_locations();
@@ -62,17 +60,23 @@ class Page {
     return figure(has(key) ? key : other);
   }
 
+  [[nodiscard]] bool is_gguf() const { return has_ending(either("output", "quantized"), ".gguf"); }
+
   /// Null unless it has rows.
   [[nodiscard]] const Table* table(std::string_view key) const {
     const auto found = std::ranges::find(report_.tables, key, &Table::key);
     return found == report_.tables.end() || found->rows.empty() ? nullptr : &*found;
   }
 
+  [[nodiscard]] std::span<const Record> rows(std::string_view key) const {
+    return table(key) != nullptr ? std::span(table(key)->rows) : std::span<const Record>();
+  }
+
   [[nodiscard]] std::string_view measure() const {
     const std::string key = figure("loss_measure");
     return key == "kl_divergence"  ? "KL divergence"
            : key == "output_error" ? "squared output error"
-                                   : "squared weight error";
+                                   : "loss";
   }
 
   void add_origin() {
@@ -121,12 +125,13 @@ class Page {
       const bool is_made_up = number(report_.summary, "held_out_samples") == 0;
       add_answer(kQuestion, figure("output_error"),
                  is_made_up ? "output error, on one made-up input"
-                            : fmt::format("output error, on {} samples",
+                            : fmt::format("output error; samples measured: {}",
                                           either("held_out_samples", "samples")));
     } else if (has("relative_rmse")) {
       add_answer(kQuestion, figure("relative_rmse"),
-                 "weight error, which is only a proxy. <code>compare --data</code> measures a "
-                 "model's outputs");
+                 is_gguf() ? "weight error, which is only a proxy. <code>compare --data</code> "
+                             "measures the model's outputs"
+                           : "weight error, of the tensors that changed");
     } else {
       add_answer(kQuestion, "Unknown", "nothing could be measured");
     }
@@ -134,17 +139,28 @@ class Page {
 
   void answer_place() {
     constexpr std::string_view kQuestion = "Where is the loss?";
-    const Table* parts = table(table("roles") != nullptr ? "roles" : "layers");
-    if (parts == nullptr) {
+    const auto share = [](const Record& part) { return number(part, "loss_share"); };
+    const auto is_broken = [](const Record& row) {
+      return !std::isfinite(number(row, "relative_rmse"));
+    };
+    const std::span<const Record> tensors = rows("tensors");
+    const std::span<const Record> parts = rows(table("roles") != nullptr ? "roles" : "layers");
+    const auto worst = std::ranges::max_element(parts, {}, share);
+    if (const auto broken = std::ranges::find_if(tensors, is_broken); broken != tensors.end()) {
+      add_answer(
+          kQuestion, "Broken",
+          fmt::format(
+              "the error of <code>{}</code> is not finite; the charts leave such tensors out",
+              shown(*broken, "name")));
+    } else if (!has("loss_measure")) {
       add_answer(kQuestion, "Not located", "<code>quantize --report</code> measures each layer");
-      return;
+    } else if (worst == parts.end() || !(share(*worst) > 0)) {
+      add_answer(kQuestion, "Nowhere", "no loss was measured");
+    } else {
+      add_answer(
+          kQuestion, fmt::format("{:.0f}%", 100 * share(*worst)),
+          fmt::format("of the {} is from <code>{}</code>", measure(), shown(*worst, "name")));
     }
-    const Record& worst = *std::ranges::max_element(
-        parts->rows, {}, [](const Record& part) { return number(part, "loss_share"); });
-    const double share = number(worst, "loss_share");
-    if (!(share > 0)) return add_answer(kQuestion, "Nowhere", "no tensor changed");
-    add_answer(kQuestion, fmt::format("{:.0f}%", 100 * share),
-               fmt::format("of the {} is from <code>{}</code>", measure(), shown(worst, "name")));
   }
 
   /// The rule has no quote of its own; see literal_expression.
@@ -155,17 +171,30 @@ class Page {
 
   void answer_change() {
     constexpr std::string_view kQuestion = "What to change?";
-    const Table* suggestions = table("suggestions");
-    if (suggestions == nullptr) return add_answer(kQuestion, "-", "no override to suggest");
-    const Record& best = suggestions->rows[0];
-    add_answer(kQuestion, fmt::format("−{:.0f}%", 100 * number(best, "share_removed")),
-               fmt::format("loss for {} more, with {}", shown(best, "extra_bytes"), flag(best)));
+    if (const Table* suggestions = table("suggestions")) {
+      const Record& best = suggestions->rows[0];
+      add_answer(kQuestion, fmt::format("−{:.0f}%", 100 * number(best, "share_removed")),
+                 fmt::format("loss for {} more, with {}", shown(best, "extra_bytes"), flag(best)));
+    } else if (figure("scheme") == "size") {
+      add_answer(kQuestion, "The size",
+                 "a larger <code>--size</code> gives the bytes to what needs them most");
+    } else if (table("in_float") != nullptr && number(report_.summary, "held_out_samples") > 0) {
+      add_answer(kQuestion, "The limit",
+                 "a lower <code>--max-error</code> keeps more nodes in float");
+    } else {
+      add_answer(kQuestion, "-", "no override to suggest");
+    }
   }
 
   void add_locations() {
     const Table* layers = table("layers");
     if (layers == nullptr) return;
-    add("<h2>Where the loss is</h2>{}", layer_chart(*layers));
+    add("<h2>Where the loss is</h2>");
+    if (figure("loss_measure") == "relative_rmse") {
+      add("<p>The loss is the sum of each tensor's weight error, squared. A small tensor counts as "
+          "much as a large one, since it puts its layer's output as far off.</p>");
+    }
+    html_ += layer_chart(*layers);
     if (const Table* roles = table("roles"); roles != nullptr && roles->rows.size() > 1)
       html_ += role_chart(*roles);
   }
@@ -176,10 +205,11 @@ class Page {
     add("<h2>What to change</h2><p>These remove the most {} for their bytes. Put them before any "
         "other <code>--override</code>.",
         measure());
-    if (figure("loss_measure") == "relative_rmse") {
-      add(" A language model is judged better by running it: add <code>--calibration auto</code>, "
+    if (figure("loss_measure") == "relative_rmse" && is_gguf()) {
+      add(" The model is judged better by running it: quantize with <code>--calibration "
+          "auto</code>, "
           "which also lowers the loss at no cost in size.");
-    } else if (figure("loss_measure") == "kl_divergence" && figure("scheme") != "size") {
+    } else if (figure("loss_measure") == "kl_divergence") {
       add(" <code>--size</code> makes this choice for every tensor at once.");
     }
     add(R"(</p><table id="suggestions">)");
