@@ -5,7 +5,6 @@
 #include <set>
 #include <utility>
 
-#include "core/sizes.h"
 #include "pipeline/fields.h"
 #include "pipeline/overrides.h"
 
@@ -50,9 +49,8 @@ Record histogram_record(std::string_view name, std::string_view what, std::strin
   Histogram fine = values.histogram();
   // Bins have round widths, so the last ones lie beyond the values.
   while (fine.counts.size() > kBars && fine.counts.back() == 0) fine.counts.pop_back();
-  fine.counts.resize(divide_up(fine.counts.size(), kBars) * kBars);
   const std::size_t bins = fine.counts.size();
-  std::vector<std::int64_t> counts(kBars);
+  std::vector<std::int64_t> counts(std::min(kBars, bins));
   double outside = 0;
   for (std::size_t i = 0; i < bins; ++i) {
     counts[i * counts.size() / bins] += static_cast<std::int64_t>(fine.counts[i]);

@@ -125,7 +125,7 @@ class Page {
       const bool is_made_up = number(report_.summary, "held_out_samples") == 0;
       add_answer(kQuestion, figure("output_error"),
                  is_made_up ? "output error, on one made-up input"
-                            : fmt::format("output error; samples measured: {}",
+                            : fmt::format("output error<br>samples measured: {}",
                                           either("held_out_samples", "samples")));
     } else if (has("relative_rmse")) {
       add_answer(kQuestion, figure("relative_rmse"),
