@@ -63,7 +63,8 @@ ExternalData::Range ExternalData::claim(std::string_view tensor, const Entries& 
   const std::size_t length = number(
       "length", entries.length, usual_length.value_or(file.size() - std::min(offset, file.size())));
   if (offset + length > file.size()) file.fail_cut_short(offset + length);
-  if ((claimed_[file.path()] += length) > limits::kOnnxDataReuse * file.size()) {
+  const std::size_t claimed = claimed_[file.path()] += length;
+  if (claimed > limits::kOnnxDataReuse * file.size()) {
     fail(ErrorCode::LimitExceeded,
          "the tensors of {} claim over {} times the bytes that {} has, which is the limit",
          model_.string(), limits::kOnnxDataReuse, file.path().string());

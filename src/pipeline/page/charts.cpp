@@ -35,7 +35,7 @@ double axis_top(double largest) {
 
 /// The end of a name says most.
 std::string short_label(const Record& layer) {
-  const std::string name = display(*find(layer, "name"));
+  std::string name = display(*find(layer, "name"));
   if (name.size() <= kLongestLabel) return name;
   std::size_t start = name.size() - kLongestLabel;
   while ((name[start] & 0xC0) == 0x80) ++start;
