@@ -31,6 +31,8 @@ target_compile_options(bitlathe_internals INTERFACE
   -Wall -Wextra -Wshadow -ffp-contract=off -fno-math-errno -fno-semantic-interposition)
 # GCC sees this fault where there is none, in std::variant.
 target_compile_options(bitlathe_internals INTERFACE $<$<CXX_COMPILER_ID:GNU>:-Wno-free-nonheap-object>)
+# Clang objects to a Highway namespace that holds no function.
+target_compile_options(bitlathe_internals INTERFACE $<$<CXX_COMPILER_ID:Clang>:-Wno-pragma-clang-attribute>)
 # Left out: targets that add nothing to a neighbour for our kernels, the one-lane target, and those
 # whose vectors have no size at compile time. src/core/simd.h lists what remains.
 target_compile_definitions(bitlathe_internals INTERFACE

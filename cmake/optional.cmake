@@ -4,6 +4,10 @@ option(BITLATHE_WITH_LAPACK "Round with error feedback, if LAPACK is found" ON)
 option(BITLATHE_WITH_LLAMA "Run language models, if llama.cpp is found" ON)
 option(BITLATHE_WITH_ONNX "Quantize ONNX models, if ONNX and ONNX Runtime are found" ON)
 
+# Those files stay apart in every build. The Python module replaces the first with its own copy.
+set_source_files_properties(src/pipeline/onnx_absent.cpp src/calibration/blas.cpp
+  src/runtimes/llama_model.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+
 if(BITLATHE_WITH_LAPACK)
   # llama.cpp may bring MKL, and a second BLAS in the process would take over its products.
   find_library(BITLATHE_MKL_LIBRARY mkl_rt)
