@@ -44,6 +44,20 @@ def test_external_data_stays_in_the_models_folder(bitlathe, tmp_path, location, 
         assert "outside the model's folder" in bitlathe.fails(*command)
 
 
+def test_a_function_is_checked_before_it_is_inlined(bitlathe, tmp_path):
+    def refusal(node, output="b"):
+        function = helper.make_function(
+            "own", "F", ["a"], [output], [node], [helper.make_opsetid("", 16)]
+        )
+        call = helper.make_node("F", ["x"], ["y"], domain="own")
+        (path := tmp_path / "model.onnx").write_bytes(onnx_model([call], functions=[function]))
+        return bitlathe.fails("quantize", path, "-o", tmp_path / "out.onnx")
+
+    assert "not a valid ONNX model" in refusal(helper.make_node("Relu", ["a"], ["b"]), "unmade")
+    outside = helper.make_node("Constant", [], ["b"], value=external_tensor("t", 4, "../secret"))
+    assert "outside the model's folder" in refusal(outside)
+
+
 def test_external_data_is_followed_through_the_links_of_the_hub_cache(bitlathe, tmp_path):
     b = Builder()
     (blobs := tmp_path / "blobs").mkdir()

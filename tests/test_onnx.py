@@ -251,7 +251,7 @@ def test_subgraphs_and_functions(quantize, source, calibrated):
     chosen = b.If("flag", then_branch=branch(1), else_branch=branch(2))
     b.Project(chosen, b.normal(32, 8), domain="local", name="y")
     body = [helper.make_node("MatMul", ["a", "w"], ["p"])]
-    opsets = [helper.make_opsetid("", 17)]
+    opsets = [helper.make_opsetid("", 14)]
     function = helper.make_function("local", "Project", ["a", "w"], ["p"], body, opsets)
     inputs = [value("x", ["n", 32]), value("flag", [], bool)]
     b.save(source, inputs, [value("y", ["n", 8])], functions=[function])

@@ -204,7 +204,7 @@ def onnx_seeds(folder):
     path = folder / "seed.onnx"
     image = [value("x", ["n", 2, 4, 4])]
     b = Builder()
-    b.save(path, image, [value(b.Relu(b.conv("x", 2, 2)), None)], opset=8)
+    b.save(path, image, [value(b.Relu(b.conv("x", 2, 2)), ["n", 2, 4, 4])], opset=8)
     yield path.read_bytes()
 
     model = onnx.load(path)
@@ -224,7 +224,7 @@ def onnx_seeds(folder):
     )
     b.nodes.append(helper.make_node("F", ["x"], ["f"], domain="own", alpha=0.5))
     choice = b.If(np.array(True), then_branch=branch, else_branch=branch)
-    b.save(path, image, [value("f", None), value(choice, [2])], functions=[function])
+    b.save(path, image, [value("f", ["n", 2, 4, 4]), value(choice, [2])], functions=[function])
     yield path.read_bytes()
 
 

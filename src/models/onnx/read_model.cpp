@@ -75,8 +75,18 @@ void list_sparse(::onnx::SparseTensorProto& tensor, TensorList& list) {
   if (tensor.has_indices()) list.emplace_back(tensor.mutable_indices(), false);
 }
 
-/// Misses none, because a runtime would follow the name of any external data that is left.
-void list_tensors(GraphProto& graph, TensorList& list, bool may_move = true) {
+void list_tensors(GraphProto& graph, TensorList& list, bool may_move);
+
+void list_tensors(AttributeProto& attribute, TensorList& list, bool movable, bool may_move) {
+  if (attribute.has_t()) list.emplace_back(attribute.mutable_t(), movable);
+  for (TensorProto& tensor : *attribute.mutable_tensors()) list.emplace_back(&tensor, false);
+  if (attribute.has_sparse_tensor()) list_sparse(*attribute.mutable_sparse_tensor(), list);
+  for (auto& tensor : *attribute.mutable_sparse_tensors()) list_sparse(tensor, list);
+  if (attribute.has_g()) list_tensors(*attribute.mutable_g(), list, may_move);
+  for (GraphProto& body : *attribute.mutable_graphs()) list_tensors(body, list, false);
+}
+
+void list_tensors(GraphProto& graph, TensorList& list, bool may_move) {
   const std::set<std::string> outputs = output_names(graph);
   for (TensorProto& tensor : *graph.mutable_initializer())
     list.emplace_back(&tensor, may_move && is_movable(tensor, tensor.name(), outputs));
@@ -85,15 +95,22 @@ void list_tensors(GraphProto& graph, TensorList& list, bool may_move = true) {
     const TensorProto* value = constant_value(node);
     const bool movable =
         may_move && value != nullptr && is_movable(*value, node.output(0), outputs);
-    for (AttributeProto& attribute : *node.mutable_attribute()) {
-      if (attribute.has_t()) list.emplace_back(attribute.mutable_t(), movable);
-      for (TensorProto& tensor : *attribute.mutable_tensors()) list.emplace_back(&tensor, false);
-      if (attribute.has_sparse_tensor()) list_sparse(*attribute.mutable_sparse_tensor(), list);
-      for (auto& tensor : *attribute.mutable_sparse_tensors()) list_sparse(tensor, list);
-      if (attribute.has_g()) list_tensors(*attribute.mutable_g(), list, may_move);
-      for (GraphProto& body : *attribute.mutable_graphs()) list_tensors(body, list, false);
+    for (AttributeProto& attribute : *node.mutable_attribute())
+      list_tensors(attribute, list, movable, may_move);
+  }
+}
+
+/// Misses none, because a runtime would follow the name of any external data that is left.
+TensorList all_tensors(ModelProto& model) {
+  TensorList list;
+  list_tensors(*model.mutable_graph(), list, true);
+  for (::onnx::FunctionProto& function : *model.mutable_functions()) {
+    for (auto& given : *function.mutable_attribute_proto()) list_tensors(given, list, false, false);
+    for (NodeProto& node : *function.mutable_node()) {
+      for (auto& attribute : *node.mutable_attribute()) list_tensors(attribute, list, false, false);
     }
   }
+  return list;
 }
 
 /// Each number of a typed field holds one element in its lowest bytes.
@@ -124,6 +141,22 @@ Value import_value(const ValueInfoProto& info) {
   return value;
 }
 
+/// The inliner's conversion between opsets crashes on a faulty function, and a valid one needs
+/// none: the checker requires its operators to be the same in the model's opsets.
+void inline_functions(ModelProto& model) {
+  ::onnx::checker::check_model(model);
+  std::map<std::string, std::int64_t> versions;
+  const auto domain_of = [](const auto& opset) {
+    return is_own_domain(opset.domain()) ? "" : opset.domain();
+  };
+  for (const auto& opset : model.opset_import()) versions[domain_of(opset)] = opset.version();
+  for (::onnx::FunctionProto& function : *model.mutable_functions()) {
+    for (auto& opset : *function.mutable_opset_import())
+      opset.set_version(versions.try_emplace(domain_of(opset), opset.version()).first->second);
+  }
+  ::onnx::inliner::InlineLocalFunctions(model, false);
+}
+
 class Reader {
  public:
   Reader(const fs::path& path, const ReadOptions& options) : path_(path), options_(options) {}
@@ -132,11 +165,11 @@ class Reader {
     ModelProto proto = parse();
     try {
       check_inlined_size(proto, path_);
-      if (proto.functions_size() != 0) ::onnx::inliner::InlineLocalFunctions(proto, true);
       proto.clear_training_info();
-      detach_tensors(*proto.mutable_graph());
+      detach_tensors(proto);
       // Until version 4, every initializer had to be an input.
       proto.set_ir_version(std::max<std::int64_t>(proto.ir_version(), 4));
+      if (proto.functions_size() != 0 && options_.external_data) inline_functions(proto);
       if (options_.least_opset > 0) ::onnx::checker::check_model(proto);
     } catch (const Error&) {
       throw;
@@ -251,9 +284,8 @@ class Reader {
   }
 
   /// Every claim is checked before the first byte is read.
-  void detach_tensors(GraphProto& graph) {
-    TensorList tensors;
-    list_tensors(graph, tensors);
+  void detach_tensors(ModelProto& proto) {
+    const TensorList tensors = all_tensors(proto);
     check_limit(path_, tensors.size(), limits::kTensors, "tensors");
     ExternalData external(path_);
     std::vector<ExternalData::Range> ranges(tensors.size());
