@@ -62,7 +62,8 @@ HWY_EXPORT(round_to_bytes);
 ActivationCodes::ActivationCodes(const IntegerPanels& weights, std::size_t rows, int bits)
     : weights_(weights),
       bits_(bits),
-      parts_(bits == 8 && !weights.nibbles && !has_quad_products() ? 2 : 1),
+      // For one row, mispredicting the ends of short runs costs more than a second part does.
+      parts_((bits == 8 || rows == 1) && !weights.nibbles && !has_quad_products() ? 2 : 1),
       // An odd number of cache lines keeps a tile's rows out of each other's cache sets.
       stride_((divide_up(weights.inputs, 64) | 1) * 64),
       codes_(std::make_unique_for_overwrite<std::uint8_t[]>(rows * parts_ * stride_)),
