@@ -176,7 +176,7 @@ TensorRecipe::TensorRecipe(const QuantizeFileOptions& options)
   for (const auto& [flag, is_given] : model_flags) {
     if (!is_given) continue;
     fail(ErrorCode::InvalidArgument,
-         "{} does not apply to this output; leave it out, or write GGUF", flag);
+         "{} applies only to GGUF output; leave it out, or write a .gguf", flag);
   }
   Scheme parsed = parse_scheme(scheme);
   if (!options.granularity.empty()) {
