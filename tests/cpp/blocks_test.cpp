@@ -10,7 +10,6 @@
 namespace bitlathe::testing {
 namespace {
 
-using Floats = std::vector<float>;
 using ByteVector = std::vector<std::byte>;
 
 // Rows and tiles fall out of step, and the last tile is ragged.

@@ -12,7 +12,6 @@
 namespace bitlathe::testing {
 namespace {
 
-using Floats = std::vector<float>;
 using Keep = SecondMoments::Keep;
 
 // Two windows, and a last panel that is not full.

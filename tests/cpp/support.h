@@ -17,6 +17,8 @@
 
 namespace bitlathe::testing {
 
+using Floats = std::vector<float>;
+
 /// Runs `check` once on each SIMD target that this machine has, the best one last.
 template <class Check>
 void on_every_target(Check check) {

@@ -9,7 +9,6 @@
 
 namespace bitlathe::testing {
 
-using Floats = std::vector<float>;
 using Ints = std::vector<int>;
 using enum DType;
 
