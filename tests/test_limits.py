@@ -20,7 +20,8 @@ def test_a_false_or_oversized_claim_is_refused_before_memory_is_set_aside(bitlat
         "quantize", path, "-o", output, "--threads", 1, preexec_fn=limit_memory
     )
     path.unlink()
-    assert f"{tmp_path}/" in message and CASES[name][2] in message.replace(str(tmp_path), "")
+    at_fault = path.with_name("weights.data") if name == "data.onnx" else path
+    assert str(at_fault) in message and CASES[name][2] in message.replace(str(tmp_path), "")
     assert not output.exists()
 
 
