@@ -52,7 +52,7 @@ set_source_files_properties(src/core/version.cpp PROPERTIES
   COMPILE_DEFINITIONS "BITLATHE_VERSION=\"${PROJECT_VERSION}\";BITLATHE_RUNTIMES=\"${runtimes}\"")
 # The Hub's downloader, for when it is not on the PATH at run time.
 find_program(BITLATHE_HF_PROGRAM hf)
-set_source_files_properties(src/models/hub.cpp PROPERTIES
+set_source_files_properties(src/files/hub/hub.cpp PROPERTIES
   COMPILE_DEFINITIONS BITLATHE_HF_PROGRAM="${BITLATHE_HF_PROGRAM}")
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)

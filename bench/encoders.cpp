@@ -9,7 +9,7 @@
 
 #include "codecs/codec.h"
 #include "core/simd.h"
-#include "files/input_file.h"
+#include "files/io/input_file.h"
 
 namespace bitlathe {
 namespace {

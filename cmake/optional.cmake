@@ -4,8 +4,9 @@ option(BITLATHE_WITH_LAPACK "Round with error feedback, if LAPACK is found" ON)
 option(BITLATHE_WITH_LLAMA "Run language models, if llama.cpp is found" ON)
 option(BITLATHE_WITH_ONNX "Quantize ONNX models, if ONNX and ONNX Runtime are found" ON)
 
-# Those files stay apart in every build. The Python module replaces the first with its own copy.
-set_source_files_properties(src/pipeline/onnx_absent.cpp src/calibration/blas.cpp
+# These three files have stand-ins for what is missing, so each is compiled on its own. The Python
+# module replaces the first with its own copy.
+set_source_files_properties(src/commands/onnx_absent.cpp src/rounding/blas.cpp
   src/runtimes/llama_model.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 if(BITLATHE_WITH_LAPACK)
@@ -18,7 +19,7 @@ if(BITLATHE_WITH_LAPACK)
   endif()
   if(LAPACK_LIBRARIES)
     target_link_libraries(bitlathe PRIVATE ${LAPACK_LIBRARIES})
-    set_source_files_properties(src/calibration/blas.cpp PROPERTIES
+    set_source_files_properties(src/rounding/blas.cpp PROPERTIES
       COMPILE_DEFINITIONS BITLATHE_HAVE_LAPACK)
   endif()
 endif()
@@ -44,7 +45,8 @@ if(BITLATHE_WITH_ONNX)
     find_package(ONNX CONFIG QUIET)
   endif()
   if(BITLATHE_ORT_HEADERS AND BITLATHE_ORT_LIBRARY AND ONNX_FOUND)
-    file(GLOB_RECURSE onnx_sources CONFIGURE_DEPENDS src/models/onnx/*.cpp src/pipeline/onnx/*.cpp)
+    file(GLOB_RECURSE onnx_sources CONFIGURE_DEPENDS src/*.cpp)
+    list(FILTER onnx_sources INCLUDE REGEX "/src/[a-z]+/onnx/")
     target_sources(bitlathe PRIVATE ${onnx_sources} src/runtimes/onnx_session.cpp)
     # By path again, and so that only the files which include these headers get their definitions.
     target_link_libraries(bitlathe PRIVATE ${BITLATHE_ORT_LIBRARY})
@@ -60,7 +62,7 @@ if(BITLATHE_WITH_ONNX)
       COMPILE_OPTIONS -O1)
     set_source_files_properties(src/runtimes/onnx_session.cpp PROPERTIES
       INCLUDE_DIRECTORIES ${BITLATHE_ORT_HEADERS})
-    set_source_files_properties(src/pipeline/onnx_absent.cpp PROPERTIES
+    set_source_files_properties(src/commands/onnx_absent.cpp PROPERTIES
       COMPILE_DEFINITIONS BITLATHE_HAVE_ONNX)
     list(APPEND bitlathe_runtimes "ONNX Runtime")
   endif()

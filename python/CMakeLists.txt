@@ -7,7 +7,7 @@ nanobind_add_module(bitlathe_python NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
   src/module.cpp src/tensors.cpp src/commands.cpp)
 # The module takes the stand-in for ONNX. Python's `onnx` package registers the same protobuf
 # messages as the C++ library, and a process that loads both aborts. See _program.py.
-target_sources(bitlathe_python PRIVATE ${PROJECT_SOURCE_DIR}/src/pipeline/onnx_absent.cpp)
+target_sources(bitlathe_python PRIVATE ${PROJECT_SOURCE_DIR}/src/commands/onnx_absent.cpp)
 target_link_options(bitlathe_python PRIVATE LINKER:--as-needed)
 target_link_libraries(bitlathe_python PRIVATE bitlathe bitlathe_internals)
 # The bindings do no work of their own, and are slow to optimise.

@@ -14,7 +14,11 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / "build" / "release"
 # Each layer may include only those before it.
-LAYERS = "core codecs tensor calibration compute files runtimes models pipeline".split()  # noqa: SIM905
+LAYERS = """
+    core codecs tensor compute statistics rounding
+    files/io files/stored files/gguf files/safetensors files/numpy files/tensor_file files/hub
+    runtimes models report engine diagnosis calibrate outputs commands
+""".split()  # noqa: SIM905
 INCLUDE = re.compile(r'^#include ([<"])([^>"]+)', re.MULTILINE)
 
 
@@ -24,16 +28,24 @@ def project_files() -> list[Path]:
     return [Path(name) for name in names if Path(name).is_file()]
 
 
+def layer_of(path: str) -> str | None:
+    return next((layer for layer in LAYERS if path.startswith(f"{layer}/")), None)
+
+
 def include_is_allowed(source: Path, bracket: str, header: str) -> bool:
-    folder = header.split("/")[0]
     if source.parts[0] == "include":
         is_standard = bracket == "<" and "." not in header
-        return is_standard or folder == "bitlathe"
-    if folder not in LAYERS:
+        return is_standard or header.startswith("bitlathe/")
+    included = layer_of(header)
+    if source.parts[0] != "src":
+        return included is None or source.parts[0] in ("tests", "bench")
+    own = layer_of(source.relative_to("src").as_posix())
+    if own is None or (header == "bitlathe/commands.h" and own != "commands"):
+        return False
+    if included is None:
         return True
-    if source.parts[0] == "src":
-        return LAYERS.index(folder) <= LAYERS.index(source.parts[1])
-    return source.parts[0] in ("tests", "bench")
+    is_container = included.startswith("files/") and included not in ("files/io", "files/stored")
+    return LAYERS.index(included) <= LAYERS.index(own) and not (own == "engine" and is_container)
 
 
 def check_layers(sources: list[Path]) -> bool:

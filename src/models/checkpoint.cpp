@@ -9,8 +9,8 @@
 
 #include "codecs/codec.h"
 #include "core/fail.h"
-#include "files/decoded.h"
-#include "files/safetensors.h"
+#include "files/safetensors/safetensors.h"
+#include "files/stored/decoded.h"
 #include "models/model_config.h"
 #include "models/rearranged.h"
 #include "models/tokenizer.h"

@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <functional>
 
-#include "files/gguf.h"
+#include "files/gguf/gguf.h"
 
 namespace bitlathe {
 

@@ -3,7 +3,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <array>
 #include <set>
 #include <utility>
 
@@ -11,47 +10,15 @@
 #include "codecs/scaled.h"
 #include "core/fail.h"
 #include "core/text.h"
-#include "files/json.h"
-#include "files/paths.h"
+#include "files/io/json.h"
+#include "files/io/paths.h"
+#include "models/roles.h"
 
 namespace bitlathe {
 namespace {
 
 namespace fs = std::filesystem;
 
-/// Besides those that end in "_proj" or "_lin".
-constexpr std::string_view kLinearNames[] = {"query",
-                                             "key",
-                                             "value",
-                                             "dense",
-                                             "query_key_value",
-                                             "dense_h_to_4h",
-                                             "dense_4h_to_h",
-                                             "c_attn",
-                                             "c_fc",
-                                             "fc_in",
-                                             "fc_out",
-                                             "fc1",
-                                             "fc2",
-                                             "lin1",
-                                             "lin2",
-                                             "linear_1",
-                                             "linear_2",
-                                             "q",
-                                             "k",
-                                             "v",
-                                             "o",
-                                             "qkv",
-                                             "Wqkv",
-                                             "Wi",
-                                             "Wo",
-                                             "wi",
-                                             "wi_0",
-                                             "wi_1",
-                                             "wo",
-                                             "w1",
-                                             "w2",
-                                             "w3"};
 /// Their layers are transformers' Conv1D.
 constexpr std::string_view kConv1dModels[] = {"gpt2", "openai-gpt", "imagegpt",
                                               "decision_transformer"};
@@ -62,8 +29,6 @@ constexpr std::string_view kWeightEndings[] = {
 bool is_among(std::string_view name, const auto& names) {
   return std::ranges::find(names, name) != std::end(names);
 }
-
-bool is_index(std::string_view part) { return parse_number<std::size_t>(part).has_value(); }
 
 std::string escaped(std::string_view text) {
   std::string pattern;
@@ -80,18 +45,13 @@ std::vector<std::string> targets_for(const std::vector<std::string>& modules,
                                      std::string_view model_type) {
   std::map<std::pair<std::string, std::string>, std::vector<std::string_view>> layers;
   for (const std::string& module : modules) {
-    std::vector<std::string_view> parts = split(module, '.');
-    if (parts.size() > 1 &&
-        is_among(parts[0], std::array<std::string_view, 3>{model_type, "model", "transformer"})) {
-      parts.erase(parts.begin());
+    LayeredName name(within_base_model(module, model_type));
+    if (name.number.empty()) {
+      // Outside the layers, modules differ in their last part.
+      name.number = name.head.substr(name.head.rfind('.') + 1);
+      name.head.remove_suffix(name.number.size());
     }
-    const auto index = std::ranges::find_if(parts.begin(), parts.end() - 1, is_index);
-    std::pair<std::string, std::string> around;
-    for (auto part = parts.begin(); part != parts.end(); ++part) {
-      if (part < index) around.first += escaped(*part) + "\\.";
-      if (part > index) around.second += "\\." + escaped(*part);
-    }
-    layers[around].push_back(*index);
+    layers[{escaped(name.head), escaped(name.tail)}].push_back(name.number);
   }
   std::vector<std::string> targets;
   for (const auto& [around, indices] : layers) {
@@ -154,18 +114,6 @@ CheckpointConfig::CheckpointConfig(const fs::path& folder) : folder_(folder) {
   if (dtype == "float16") dtype_ = DType::F16;
   const InputFile file(path);
   text_ = file.contents(file.size());
-}
-
-std::string_view CheckpointConfig::why_not_linear(const StoredTensor& tensor) const {
-  const std::vector<std::string_view> parts = split(tensor.name, '.');
-  if (parts.size() < 3 || std::ranges::none_of(parts, is_index))
-    return "outside the repeated layers";
-  if (is_among("experts", parts)) return "an expert, which loaders fuse with the others";
-  if (is_among("mixer", parts) || is_among("mamba", parts)) return "read directly by its layer";
-  const std::string_view name = parts[parts.size() - 2];
-  const bool is_linear =
-      name.ends_with("_proj") || name.ends_with("_lin") || is_among(name, kLinearNames);
-  return is_linear ? "" : "not named as a linear layer is";
 }
 
 std::string CheckpointConfig::with_quantization(

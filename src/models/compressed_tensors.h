@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "bitlathe/scheme.h"
-#include "files/stored_tensor.h"
+#include "files/stored/stored_tensor.h"
 
 namespace bitlathe {
 
@@ -20,10 +20,6 @@ class CheckpointConfig {
   /// Refuses one that is quantized already.
   explicit CheckpointConfig(const std::filesystem::path& folder);
 
-  /// Empty if the tensor is the weight of an nn.Linear that loaders can take quantized. A
-  /// checkpoint does not record its modules' classes, so this goes by the names that transformers
-  /// gives them.
-  [[nodiscard]] std::string_view why_not_linear(const StoredTensor& tensor) const;
   /// The type of the model's scales once it is loaded, for a weight stored as `stored`.
   [[nodiscard]] DType loaded_type(DType stored) const { return dtype_.value_or(stored); }
   /// Its text, with a description of these schemes for the modules of these names.

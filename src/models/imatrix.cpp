@@ -6,9 +6,9 @@
 #include <utility>
 
 #include "core/fail.h"
-#include "files/byte_cursor.h"
-#include "files/checks.h"
-#include "files/limits.h"
+#include "files/io/byte_cursor.h"
+#include "files/io/limits.h"
+#include "files/stored/checks.h"
 
 namespace bitlathe {
 namespace {

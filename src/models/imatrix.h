@@ -13,7 +13,7 @@
 #include <string>
 #include <vector>
 
-#include "files/gguf.h"
+#include "files/gguf/gguf.h"
 
 namespace bitlathe {
 

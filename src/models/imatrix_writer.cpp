@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "files/gguf.h"
+#include "files/gguf/gguf.h"
 
 namespace bitlathe {
 
@@ -19,7 +19,7 @@ void write_imatrix(std::span<const ImatrixEntry> entries, std::string_view datas
   for (const auto& [weight, moments] : entries) {
     std::vector<float> sums;
     std::vector<float> counts;
-    for (const SecondMoments& matrix : moments) {
+    for (const Hessian& matrix : moments) {
       sums.insert(sums.end(), matrix.squares().begin(), matrix.squares().end());
       counts.push_back(static_cast<float>(matrix.samples()));
     }

@@ -8,8 +8,8 @@
 #include <numbers>
 
 #include "core/fail.h"
-#include "files/limits.h"
-#include "files/paths.h"
+#include "files/io/limits.h"
+#include "files/io/paths.h"
 
 namespace bitlathe {
 namespace {

@@ -5,8 +5,8 @@
 #include <filesystem>
 #include <string_view>
 
-#include "files/gguf.h"
-#include "files/json.h"
+#include "files/gguf/gguf.h"
+#include "files/io/json.h"
 #include "models/families.h"
 
 namespace bitlathe {

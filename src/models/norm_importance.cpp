@@ -1,44 +1,17 @@
 #include "models/norm_importance.h"
 
-#include <array>
 #include <numeric>
 #include <optional>
 #include <string>
-#include <utility>
 
 namespace bitlathe {
-namespace {
 
-/// How a matrix's name starts, within its layer, and the norm before it.
-constexpr auto kNormBefore = std::to_array<std::pair<std::string_view, std::string_view>>({
-    {"attn_q.", "attn_norm"},
-    {"attn_k.", "attn_norm"},
-    {"attn_v.", "attn_norm"},
-    {"attn_qkv.", "attn_norm"},
-    {"ffn_up", "ffn_norm"},
-    {"ffn_gate", "ffn_norm"},
-    {"output.", "output_norm"},
-});
-
-std::optional<std::string> norm_before(std::string_view name) {
-  const std::size_t layer_end = name.starts_with("blk.") ? name.find('.', 4) + 1 : 0;
-  for (const auto& [start, norm] : kNormBefore) {
-    if (name.substr(layer_end).starts_with(start))
-      return std::string(name.substr(0, layer_end)).append(norm);
-  }
-  return std::nullopt;
-}
-
-}  // namespace
-
-NormImportance::NormImportance(const GgufModel& model) {
+NormImportance::NormImportance(const GgufModel& model) : roles_(model.tensors) {
   for (const StoredTensor& tensor : model.tensors) tensors_[tensor.name] = &tensor;
 }
 
 std::vector<float> NormImportance::for_tensor(const StoredTensor& tensor) const {
-  const bool tied = tensor.name == "token_embd.weight" && !tensors_.contains("output.weight");
-  const std::optional<std::string> norm =
-      norm_before(tied ? "output.weight" : std::string_view(tensor.name));
+  const std::optional<std::string> norm = roles_.norm_before(tensor.name);
   if (!norm) return {};
 
   const std::size_t columns = tensor.meta.row_length();

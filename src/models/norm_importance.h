@@ -4,7 +4,8 @@
 #include <string_view>
 #include <vector>
 
-#include "files/gguf.h"
+#include "files/gguf/gguf.h"
+#include "models/roles.h"
 
 namespace bitlathe {
 
@@ -18,6 +19,7 @@ class NormImportance {
   [[nodiscard]] std::vector<float> for_tensor(const StoredTensor& tensor) const;
 
  private:
+  GgufRoles roles_;
   std::map<std::string_view, const StoredTensor*> tensors_;
 };
 

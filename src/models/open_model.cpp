@@ -5,10 +5,10 @@
 #include <vector>
 
 #include "core/fail.h"
-#include "files/paths.h"
-#include "files/safetensors.h"
+#include "files/hub/hub.h"
+#include "files/io/paths.h"
+#include "files/safetensors/safetensors.h"
 #include "models/checkpoint.h"
-#include "models/hub.h"
 
 namespace bitlathe {
 namespace {

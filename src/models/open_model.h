@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "bitlathe/context.h"
-#include "files/gguf.h"
+#include "files/gguf/gguf.h"
 
 namespace bitlathe {
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <map>
 #include <numeric>
 #include <string>
@@ -10,6 +9,7 @@
 
 #include "codecs/codec.h"
 #include "core/text.h"
+#include "models/roles.h"
 
 namespace bitlathe {
 namespace {
@@ -45,9 +45,6 @@ constexpr auto kPresets = std::to_array<Preset>({
 });
 // clang-format on
 
-/// What a tensor does in the model.
-enum class Role { Output, Embedding, Value, Key, Query, AttentionOutput, Gate, Up, Down, Other };
-
 /// What rules may ask about a tensor. A rule needs all of its bits.
 enum Trait : std::uint32_t {
   Always = 0,
@@ -68,7 +65,7 @@ enum Trait : std::uint32_t {
   Middle = 1U << 12,    ///< Neither the first nor the last eighth.
 };
 
-struct Rule {
+struct PresetRule {
   Role role;
   /// Names with spaces between; empty for every block preset.
   std::string_view presets;
@@ -83,7 +80,7 @@ constexpr std::optional<DType> kBase;
 
 // The first rule that matches decides.
 // clang-format off
-constexpr auto kRules = std::to_array<Rule>({
+constexpr auto kRules = std::to_array<PresetRule>({
     {Output, "",        Falcon, Q8_0,  "output layer of a Falcon model"},
     {Output, "",        Misfit, Q8_0,  "output layer"},
     {Output, "q8_0",    Always, kBase, "output layer"},
@@ -141,25 +138,6 @@ constexpr auto kRules = std::to_array<Rule>({
     {Down, "q3_k_l",               Always,                    Q5_K,  "down projection"},
 });
 
-/// The first part that a name holds gives its role. Fused projections count as values.
-constexpr auto kRoleNames = std::to_array<std::pair<std::string_view, Role>>({
-    {"attn_qkv.weight", Value}, {"attn_kv_b.weight", Value}, {"attn_v.weight", Value},
-    {"attn_k.weight", Key}, {"attn_q.weight", Query}, {"attn_output.weight", AttentionOutput},
-    {"ffn_up", Up}, {"ffn_gate", Gate}, {"ffn_down", Down},
-});
-
-/// Parts of the names of matrices that are small, or that llama.cpp can only use as floats.
-constexpr auto kKeptNames = std::to_array<std::string_view>({
-    "_norm.weight", "ffn_gate_inp.weight", "altup", "laurel", "per_layer_model_proj", "ssm_conv1d",
-    "shortconv.conv.weight", "attn_rel_b.weight",
-    "time_mix_first.weight", "time_mix_w0.weight", "time_mix_w1.weight", "time_mix_w2.weight",
-    "time_mix_v0.weight", "time_mix_v1.weight", "time_mix_v2.weight", "time_mix_a0.weight",
-    "time_mix_a1.weight", "time_mix_a2.weight", "time_mix_g1.weight", "time_mix_g2.weight",
-    "time_mix_decay_w1.weight", "time_mix_decay_w2.weight", "time_mix_lerp_fused.weight",
-    ".position_embd", "sam.pos_embd", "sam.neck.", "sam.net_", ".rel_pos", ".patch_embd",
-    ".patch_merger",
-});
-
 /// For rows that are not whole blocks of 256.
 constexpr auto kSubstitutes = std::to_array<std::pair<DType, DType>>({
     {Q2_K, Q4_0}, {Q3_K, Q4_0}, {Q4_K, Q5_0}, {Q5_K, Q5_1}, {Q6_K, Q8_0},
@@ -172,33 +150,11 @@ bool lists(std::string_view names, std::string_view name) {
 }
 
 /// Why a tensor is never quantized; empty if it may be.
-std::string_view reason_to_keep(const StoredTensor& tensor) {
-  const std::string& name = tensor.name;
-  const CodecKind kind = codec_of(tensor.meta.dtype()).kind;
+std::string_view reason_to_keep(const StoredTensor& tensor, Role role) {
   if (tensor.meta.numel() <= tensor.meta.row_length()) return "not a matrix";
-  if (!name.ends_with("weight") || kind == CodecKind::Integer) return "not a weight";
-  const bool kept =
-      name == "position_embd.weight" || name == "token_types.weight" ||
-      std::ranges::any_of(kKeptNames, [&](auto part) { return contains(name, part); });
-  return kept ? "small and sensitive" : "";
-}
-
-Role role_of(std::string_view name, bool tied) {
-  if (name == "output.weight") return Output;
-  if (name == "token_embd.weight" || name == "per_layer_token_embd.weight") {
-    return tied ? Output : Embedding;
-  }
-  for (const auto& [part, role] : kRoleNames) {
-    if (contains(name, part)) return role;
-  }
-  return Other;
-}
-
-/// N of "blk.N.", or -1.
-int layer_of(std::string_view name) {
-  int layer = -1;
-  if (name.starts_with("blk.")) std::from_chars(name.data() + 4, name.data() + name.size(), layer);
-  return layer;
+  if (role == NotAWeight || codec_of(tensor.meta.dtype()).kind == CodecKind::Integer)
+    return "not a weight";
+  return role == Sensitive ? "small and sensitive" : "";
 }
 
 constexpr std::uint32_t when(bool condition, Trait trait) { return condition ? trait : Always; }
@@ -239,7 +195,7 @@ ModelFacts facts_of(const GgufMetadata& metadata) {
 
 PresetChoice choose(const Preset& preset, Role role, std::uint32_t traits) {
   if (codec_of(preset.base).kind == CodecKind::Block) {
-    for (const Rule& rule : kRules) {
+    for (const PresetRule& rule : kRules) {
       if (rule.role == role && (rule.needs & ~traits) == 0 &&
           (rule.presets.empty() || lists(rule.presets, preset.name))) {
         return {rule.dtype.value_or(preset.base), rule.reason};
@@ -264,9 +220,9 @@ std::vector<PresetChoice> apply_preset(const Preset& preset, const GgufModel& mo
                                        bool has_importance) {
   const std::vector<StoredTensor>& tensors = model.tensors;
   const ModelFacts facts = facts_of(model.metadata);
-  const bool tied = std::ranges::count(tensors, "output.weight", &StoredTensor::name) == 0;
+  const GgufRoles roles(tensors);
   const auto is_value = [&](const StoredTensor& tensor) {
-    return role_of(tensor.name, tied) == Value;
+    return roles.role(tensor.name) == Value;
   };
   const std::int64_t value_count = std::ranges::count_if(tensors, is_value);
 
@@ -274,24 +230,24 @@ std::vector<PresetChoice> apply_preset(const Preset& preset, const GgufModel& mo
   std::vector<std::size_t> order(tensors.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::sort(order, {}, [&](std::size_t i) {
-    return std::pair<int, std::string_view>(layer_of(tensors[i].name), tensors[i].name);
+    return std::pair<int, std::string_view>(GgufRoles::layer(tensors[i].name), tensors[i].name);
   });
 
   std::vector<PresetChoice> choices(tensors.size());
   std::map<Role, std::int64_t> seen;
   for (const std::size_t i : order) {
     const StoredTensor& tensor = tensors[i];
-    choices[i].reason = reason_to_keep(tensor);
+    const Role role = roles.role(tensor.name);
+    choices[i].reason = reason_to_keep(tensor, role);
     if (!choices[i].reason.empty()) continue;
 
-    const Role role = role_of(tensor.name, tied);
     std::uint32_t traits =
         facts.traits | (has_importance ? WithImatrix : NoImatrix) |
         when(tensor.meta.row_length() % codec_of(preset.base).block_values != 0, Misfit);
     if (role == Value) traits |= traits_of_place(seen[role]++, value_count);
     if (role == Gate || role == Up || role == Down) {
       // A layer with experts may have several of each.
-      const std::int64_t place = facts.experts > 1 ? layer_of(tensor.name) : seen[role]++;
+      const std::int64_t place = facts.experts > 1 ? GgufRoles::layer(tensor.name) : seen[role]++;
       traits |= traits_of_place(place, facts.layers);
     }
     choices[i] = choose(preset, role, traits);

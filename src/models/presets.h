@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "bitlathe/dtype.h"
-#include "files/gguf.h"
+#include "files/gguf/gguf.h"
 
 namespace bitlathe {
 

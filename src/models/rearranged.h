@@ -4,7 +4,7 @@
 
 #include <cstddef>
 
-#include "files/stored_tensor.h"
+#include "files/stored/stored_tensor.h"
 
 namespace bitlathe {
 

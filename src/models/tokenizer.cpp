@@ -11,9 +11,9 @@
 
 #include "core/fail.h"
 #include "core/text.h"
-#include "files/checks.h"
-#include "files/limits.h"
-#include "files/paths.h"
+#include "files/io/limits.h"
+#include "files/io/paths.h"
+#include "files/stored/checks.h"
 #include "models/vocabulary.h"
 
 namespace bitlathe {

@@ -2,7 +2,7 @@
 
 #include <filesystem>
 
-#include "files/gguf.h"
+#include "files/gguf/gguf.h"
 #include "models/model_config.h"
 
 namespace bitlathe {

@@ -9,8 +9,8 @@
 
 #include "core/fail.h"
 #include "core/text.h"
-#include "files/checks.h"
-#include "files/limits.h"
+#include "files/io/limits.h"
+#include "files/stored/checks.h"
 #include "models/model_config.h"
 
 namespace bitlathe {

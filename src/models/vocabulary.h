@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "files/json.h"
+#include "files/io/json.h"
 
 namespace bitlathe {
 

@@ -19,9 +19,9 @@
 #include <random>
 #include <utility>
 
-#include "calibration/blas.h"
 #include "core/parallel.h"
 #include "core/sizes.h"
+#include "rounding/blas.h"
 
 namespace bitlathe {
 namespace {

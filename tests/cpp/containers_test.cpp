@@ -3,11 +3,11 @@
 #include <cstring>
 #include <fstream>
 
-#include "files/byte_cursor.h"
-#include "files/gguf.h"
-#include "files/json.h"
-#include "files/limits.h"
-#include "files/safetensors.h"
+#include "files/gguf/gguf.h"
+#include "files/io/byte_cursor.h"
+#include "files/io/json.h"
+#include "files/io/limits.h"
+#include "files/safetensors/safetensors.h"
 #include "models/rearranged.h"
 #include "support.h"
 

@@ -1,4 +1,4 @@
-#include "calibration/error_feedback.h"
+#include "rounding/error_feedback.h"
 
 #include <ggml.h>
 
@@ -6,13 +6,13 @@
 #include <cmath>
 #include <numeric>
 
-#include "pipeline/language/size_choice.h"
+#include "engine/size_allocation.h"
 #include "support.h"
 
 namespace bitlathe::testing {
 namespace {
 
-using Keep = SecondMoments::Keep;
+using Keep = Hessian::Keep;
 
 // Two windows, and a last panel that is not full.
 constexpr std::size_t kLayerWidth = 512;
@@ -31,9 +31,9 @@ Floats correlated_inputs(std::size_t samples, unsigned seed) {
   return inputs;
 }
 
-const SecondMoments& moments() {
-  static const SecondMoments gathered = [] {
-    SecondMoments sums(kLayerWidth, Keep::AllProducts);
+const Hessian& moments() {
+  static const Hessian gathered = [] {
+    Hessian sums(kLayerWidth, Keep::AllProducts);
     Floats inputs = correlated_inputs(4096, 1);
     sums.add(inputs);
     return sums;
@@ -85,7 +85,7 @@ class ErrorFeedback : public ::testing::TestWithParam<DType> {
   }
 
   const Codec& codec = codec_of(GetParam());
-  const FeedbackFactor factor{moments(), column_order_for({&codec.block_format, 1})};
+  const FeedbackFactor factor{moments(), act_order_for({&codec.block_format, 1})};
   double loss = 0;
 };
 
@@ -122,8 +122,8 @@ TEST_P(ErrorFeedback, KeepsZerosAndStaysFiniteAtEveryMagnitude) {
 INSTANTIATE_TEST_SUITE_P(, ErrorFeedback, ::testing::ValuesIn(block_types()),
                          ::testing::PrintToStringParamName());
 
-TEST(SecondMoments, SkipsAndCountsRowsThatAreNotFinite) {
-  SecondMoments sums(2, Keep::AllProducts);
+TEST(Hessian, SkipsAndCountsRowsThatAreNotFinite) {
+  Hessian sums(2, Keep::AllProducts);
   Floats rows = {1, 2, NAN, 5, 3, -1, 0, INFINITY};
   sums.add(rows);
   EXPECT_EQ(sums.samples(), 2);
@@ -133,8 +133,8 @@ TEST(SecondMoments, SkipsAndCountsRowsThatAreNotFinite) {
   EXPECT_EQ(sums.product(1, 1), 5);
 }
 
-TEST(SecondMoments, OneHugeRowCountsInTheSquaresButDoesNotDrownTheProducts) {
-  SecondMoments sums(2, Keep::AllProducts);
+TEST(Hessian, OneHugeRowCountsInTheSquaresButDoesNotDrownTheProducts) {
+  Hessian sums(2, Keep::AllProducts);
   Floats rows = {55000, 0, 0, 1, 0, 1};
   sums.add(rows);
   EXPECT_EQ(sums.squares()[0], 55000.0 * 55000);
@@ -142,10 +142,10 @@ TEST(SecondMoments, OneHugeRowCountsInTheSquaresButDoesNotDrownTheProducts) {
 }
 
 TEST(FeedbackFactor, TakesImportantColumnsFirstWithinTheirRuns) {
-  SecondMoments sums(8, Keep::AllProducts);
+  Hessian sums(8, Keep::AllProducts);
   Floats row = {1, 2, 4, 3, 1, 9, 6, 5};
   sums.add(row);
-  const auto order = [&](const ColumnOrder& wanted) {
+  const auto order = [&](const ActOrder& wanted) {
     const FeedbackFactor factor(sums, wanted);
     std::vector<std::size_t> columns(8);
     for (std::size_t j = 0; j < 8; ++j) columns[j] = factor.column(j);

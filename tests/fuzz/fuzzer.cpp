@@ -13,14 +13,14 @@
 #include "bitlathe/files.h"
 #include "core/memory.h"
 #include "core/text.h"
-#include "files/decoded.h"
-#include "files/tensor_file.h"
+#include "files/hub/hub.h"
+#include "files/stored/decoded.h"
+#include "files/tensor_file/tensor_file.h"
 #include "models/checkpoint.h"
-#include "models/hub.h"
 #include "models/imatrix.h"
 #include "models/onnx/model_file.h"
 #include "models/tokenizer.h"
-#include "pipeline/language/size_plan.h"
+#include "outputs/gguf/size_plan.h"
 
 namespace bitlathe {
 namespace {

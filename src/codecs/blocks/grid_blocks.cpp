@@ -1,7 +1,7 @@
 // IQ2_S, IQ3_XXS and IQ3_S: blocks of 256 values on a Grid. Each group has a 4-bit number n, and
 // its multiplier is 2n + 1.
+#include "codecs/blocks/bit_fields.h"
 #include "codecs/blocks/grid.h"
-#include "codecs/blocks/packing.h"
 
 namespace bitlathe {
 namespace {

@@ -1,5 +1,5 @@
 // IQ4_NL and IQ4_XS: 4-bit indices into kTableLevels, which are closer together near zero.
-#include "codecs/blocks/packing.h"
+#include "codecs/blocks/bit_fields.h"
 
 namespace bitlathe {
 namespace {

@@ -1,5 +1,5 @@
 // The K types: blocks of 256 values, whose groups' scales are small multiples of one f16 scale.
-#include "codecs/blocks/packing.h"
+#include "codecs/blocks/bit_fields.h"
 
 namespace bitlathe {
 namespace {

@@ -1,6 +1,6 @@
 // Blocks of 32 values with one f16 scale: Q4_0, Q5_0 and Q8_0, and with an f16 offset as well: Q4_1
 // and Q5_1.
-#include "codecs/blocks/packing.h"
+#include "codecs/blocks/bit_fields.h"
 
 namespace bitlathe {
 namespace {

@@ -5,9 +5,9 @@
 
 #include "core/fail.h"
 #include "core/text.h"
-#include "files/input_file.h"
-#include "files/limits.h"
-#include "files/paths.h"
+#include "files/io/input_file.h"
+#include "files/io/limits.h"
+#include "files/io/paths.h"
 
 namespace bitlathe::onnx {
 namespace {

@@ -5,7 +5,7 @@
 #include <filesystem>
 #include <optional>
 
-#include "files/output_file.h"
+#include "files/io/output_file.h"
 #include "models/onnx/graph.h"
 #include "runtimes/onnx_session.h"
 

@@ -10,8 +10,8 @@
 #include <tuple>
 
 #include "core/fail.h"
-#include "files/checks.h"
-#include "files/limits.h"
+#include "files/io/limits.h"
+#include "files/stored/checks.h"
 
 namespace bitlathe::onnx {
 namespace {

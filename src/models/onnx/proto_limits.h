@@ -1,7 +1,7 @@
 // What an ONNX file may claim, judged before memory is set aside for the claim.
 #pragma once
 
-#include "files/input_file.h"
+#include "files/io/input_file.h"
 
 namespace onnx {
 class ModelProto;

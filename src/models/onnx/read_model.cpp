@@ -11,8 +11,8 @@
 
 #include "core/fail.h"
 #include "core/text.h"
-#include "files/checks.h"
-#include "files/limits.h"
+#include "files/io/limits.h"
+#include "files/stored/checks.h"
 #include "models/onnx/external_data.h"
 #include "models/onnx/model_file.h"
 #include "models/onnx/proto_limits.h"

@@ -136,7 +136,7 @@ class Rewriter {
                           layer.weight + "_dq", {{"axis", axis}});
 
     std::vector<float> bias = bias_of(model_, layer);
-    std::ranges::transform(bias, rounded.lost_means, bias.begin(), std::plus());
+    std::ranges::transform(bias, rounded.bias_correction, bias.begin(), std::plus());
     const std::string name = layer.bias.empty() ? layer.weight + "_bias" : layer.bias;
     if (node.op == "MatMul") {
       if (!layer.bias.empty()) {

@@ -4,12 +4,12 @@
 #include <cfloat>
 #include <cmath>
 
-#include "calibration/blas.h"
-#include "calibration/feedback_factor.h"
 #include "codecs/floats.h"
 #include "core/fail.h"
 #include "core/parallel.h"
 #include "core/sizes.h"
+#include "rounding/blas.h"
+#include "rounding/feedback_factor.h"
 
 namespace bitlathe::onnx {
 namespace {
@@ -193,7 +193,7 @@ class Rounder {
       for (std::size_t column = 0; !means.empty() && column < values.size(); ++column) {
         lost += (values[column] - restored[column]) * means[first + column];
       }
-      result.lost_means.push_back(static_cast<float>(lost));
+      result.bias_correction.push_back(static_cast<float>(lost));
     }
   }
 
@@ -217,7 +217,7 @@ InputMoments::InputMoments(const Layer& layer, bool with_products)
   for (std::size_t group = 0; with_products && group < layer.groups; ++group) {
     for (std::size_t first = 0; first < columns_; first += length) {
       spans_.push_back(
-          {group, first, {std::min(length, columns_ - first), SecondMoments::Keep::AllProducts}});
+          {group, first, {std::min(length, columns_ - first), Hessian::Keep::AllProducts}});
     }
   }
 }

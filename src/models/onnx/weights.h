@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "bitlathe/error_measures.h"
-#include "calibration/second_moments.h"
 #include "models/onnx/placement.h"
+#include "rounding/hessian.h"
 
 namespace bitlathe::onnx {
 
@@ -31,7 +31,7 @@ class InputMoments {
   struct Span {
     std::size_t group;
     std::size_t first;
-    SecondMoments moments;
+    Hessian moments;
   };
   [[nodiscard]] const std::vector<Span>& spans() const { return spans_; }
 
@@ -49,7 +49,7 @@ struct RoundedWeights {
   TensorData scales;
   std::size_t block_size = 0;
   /// What rounding takes from the mean of each row's output, which the bias can give back.
-  std::vector<float> lost_means;
+  std::vector<float> bias_correction;
   ErrorMeasures error;
 };
 

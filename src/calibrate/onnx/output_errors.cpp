@@ -1,0 +1,185 @@
+#include "calibrate/onnx/output_errors.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+
+#include "codecs/codec.h"
+#include "core/sizes.h"
+#include "models/onnx/model_file.h"
+#include "report/fields.h"
+
+namespace bitlathe::onnx {
+namespace {
+
+/// The Concat nodes whose results reach `output` with nothing but their layout changed.
+std::vector<const Node*> joins_before(const std::string& output, const Links& links) {
+  std::vector<const Node*> joins;
+  std::set<const Node*> seen;
+  for (Names values = {output}; !values.empty();) {
+    const Node* node = links.producer(values.back());
+    values.pop_back();
+    if (node == nullptr || node->inputs.empty() || !seen.insert(node).second) continue;
+    if (node->is("Identity Reshape Transpose Squeeze Unsqueeze")) values.push_back(node->inputs[0]);
+    if (node->op != "Concat") continue;
+    joins.push_back(node);
+    values.insert(values.end(), node->inputs.begin(), node->inputs.end());
+  }
+  return joins;
+}
+
+}  // namespace
+
+Session open_original(const Model& model, const Context& context) {
+  try {
+    return {model.files[0], context};
+  } catch (const Error& error) {
+    // It refuses the oldest opsets, and external data behind the links of a download cache.
+    if (error.code() != ErrorCode::BadFile) throw;
+    return {image_of(model), context};
+  }
+}
+
+OutputErrors::OutputErrors(const Model& model, const Sample& sample, const Context& context) {
+  const Links links(model);
+  std::vector<std::vector<const Node*>> joins;
+  std::set<std::string> needed;
+  for (const Value& output : model.graph.outputs) {
+    if (!output.dtype) continue;
+    outputs_.push_back(output.name);
+    joins.push_back(joins_before(output.name, links));
+    for (const Node* join : joins.back()) {
+      needed.insert(output.name);
+      needed.insert(join->inputs.begin(), join->inputs.end());
+    }
+  }
+  Sample values;
+  if (const Names names(needed.begin(), needed.end()); !names.empty()) {
+    std::vector<TensorData> results =
+        Session(image_of(with_outputs(model, names)), context).run(sample, names);
+    for (std::size_t i = 0; i < names.size(); ++i) values[names[i]] = std::move(results[i]);
+  }
+  for (std::size_t i = 0; i < outputs_.size(); ++i) {
+    parts_.push_back({i, outputs_[i]});
+    for (const Node* join : joins[i]) add_parts(i, values.at(outputs_[i]).shape(), *join, values);
+  }
+}
+
+void OutputErrors::add_parts(std::size_t output, const Shape& shape, const Node& join,
+                             const Sample& values) {
+  const auto rank = static_cast<std::int64_t>(values.at(join.inputs[0]).shape().size());
+  const std::size_t joined = (join.integer("axis", 0) + rank) % rank;
+  std::size_t length = 0;
+  for (const std::string& input : join.inputs) length += values.at(input).shape()[joined];
+  // The axis may have moved since. It is taken to be the last of its length.
+  std::size_t axis = joined;
+  if (axis >= shape.size() || shape[axis] != length) {
+    const auto found = std::find(shape.rbegin(), shape.rend(), length);
+    if (found == shape.rend()) return;
+    axis = shape.rend() - found - 1;
+  }
+  std::size_t end = 0;
+  for (const std::string& input : join.inputs) {
+    const std::size_t begin = std::exchange(end, end + values.at(input).shape()[joined]);
+    Names slices(axis, ":");
+    slices.push_back(fmt::format("{}:{}", begin, end));
+    const std::string name = fmt::format("{}[{}]", outputs_[output], fmt::join(slices, ", "));
+    if (begin == end || end - begin == length || std::ranges::count(parts_, name, &Part::name) != 0)
+      continue;
+    parts_.push_back({output, name, axis, begin, end, length});
+  }
+}
+
+void OutputErrors::add(std::span<const TensorData> wanted, std::span<const TensorData> found) {
+  std::vector<float> original;
+  std::vector<float> restored;
+  for (Part& part : parts_) {
+    const Shape& shape = wanted[part.output].shape();
+    if (part.length == 0) {
+      original = wanted[part.output].iter<float>();
+      // An output of another shape, such as another number of detections, counts as all lost.
+      restored = found[part.output].shape() == shape ? found[part.output].iter<float>()
+                                                     : std::vector<float>(original.size());
+    }
+    std::size_t period = original.size();
+    std::size_t first = 0;
+    std::size_t count = period;
+    if (part.length != 0) {
+      if (part.axis >= shape.size() || shape[part.axis] != part.length) continue;
+      const std::size_t inner = saturating_product(std::span(shape).subspan(part.axis + 1));
+      period = inner * part.length;
+      first = inner * part.begin;
+      count = inner * (part.end - part.begin);
+    }
+    part.is_discrete = codec_of(wanted[part.output].dtype()).kind != CodecKind::Float;
+    std::vector<float> pairs[2];
+    for (; first < original.size(); first += period) {
+      for (std::size_t i = first; i < first + count; ++i) {
+        // Where the float model gives no number, as at padding, there is nothing to keep.
+        if (!std::isfinite(original[i])) continue;
+        pairs[0].push_back(original[i]);
+        pairs[1].push_back(restored[i]);
+        part.differing += original[i] != restored[i] ? 1 : 0;
+      }
+    }
+    part.measures.add(pairs[0], pairs[1]);
+  }
+}
+
+double OutputErrors::Part::error() const {
+  if (differing == 0) return 0;
+  if (is_discrete) return static_cast<double>(differing) / static_cast<double>(measures.count());
+  return std::isnan(measures.relative_rmse()) ? INFINITY : measures.relative_rmse();
+}
+
+double OutputErrors::worst() const {
+  double worst = 0;
+  for (const Part& part : parts_) worst = std::max(worst, part.error());
+  return worst;
+}
+
+Table OutputErrors::table() const {
+  Table table{"outputs", "Outputs", {}};
+  for (const Part& part : parts_) {
+    Record record = {text_field("name", "output", part.name),
+                     {"error", "error", part.error(), Unit::Share}};
+    for (Field& field : error_fields(part.measures)) {
+      if (field.unit != Unit::Decibels) field.label.clear();
+      record.push_back(std::move(field));
+    }
+    table.rows.push_back(std::move(record));
+  }
+  return table;
+}
+
+void report_speed(const Session& original, const Session& quantized, const Sample& sample,
+                  const Names& outputs, Report& report) {
+  using Clock = std::chrono::steady_clock;
+  constexpr auto kBudget = std::chrono::milliseconds(500);
+  constexpr int kFewestRounds = 3;
+  constexpr int kMostRounds = 100;
+  // They take turns, and each keeps its best: other load on the machine only ever adds time.
+  double seconds[2] = {INFINITY, INFINITY};
+  const auto end = Clock::now() + kBudget;
+  for (int round = 0; round < kFewestRounds || (round < kMostRounds && Clock::now() < end);
+       ++round) {
+    for (const int i : {0, 0, 1, 1}) {
+      const auto start = Clock::now();
+      static_cast<void>((i == 0 ? original : quantized).run(sample, outputs));
+      seconds[i] =
+          std::min(seconds[i], std::chrono::duration<double>(Clock::now() - start).count());
+    }
+  }
+  append(report.summary, {{"original_run_seconds", "a run before", seconds[0], Unit::Seconds},
+                          {"quantized_run_seconds", "a run after", seconds[1], Unit::Seconds},
+                          {"speedup", "times faster", seconds[0] / seconds[1]}});
+  if (seconds[1] >= seconds[0]) {
+    report.warnings.push_back(fmt::format(
+        "the quantized model is not faster on this CPU: a run takes {:.3g} ms, against {:.3g} ms",
+        1000 * seconds[1], 1000 * seconds[0]));
+  }
+}
+
+}  // namespace bitlathe::onnx

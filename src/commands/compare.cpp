@@ -1,0 +1,178 @@
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cmath>
+#include <unordered_map>
+#include <utility>
+
+#include "commands/dequantize.h"
+#include "commands/text_run.h"
+#include "core/fail.h"
+#include "core/parallel.h"
+#include "engine/strips.h"
+#include "files/io/paths.h"
+#include "files/stored/decoded.h"
+#include "models/open_model.h"
+#include "report/fields.h"
+#include "tensor/scaled_tiles.h"
+
+namespace bitlathe {
+namespace {
+
+struct Pair {
+  const StoredTensor* original;
+  const StoredTensor* quantized;
+};
+
+struct Matching {
+  std::vector<Pair> pairs;
+  Table unmatched = {"unmatched", "In one file alone", {}};
+};
+
+Matching match(const TensorFile& original, const TensorFile& quantized) {
+  Matching matching;
+  // The one tensor of a .npy has no name to go by.
+  if (original.tensors.size() == 1 && quantized.tensors.size() == 1 &&
+      (original.container == Container::Npy || quantized.container == Container::Npy)) {
+    matching.pairs = {{original.tensors.data(), quantized.tensors.data()}};
+    return matching;
+  }
+  const auto note = [&](const StoredTensor& tensor, std::string_view file) {
+    matching.unmatched.rows.push_back(
+        {text_field("name", "tensor", tensor.name), text_field("only_in", "only in", file)});
+  };
+  std::unordered_map<std::string_view, const StoredTensor*> left;
+  for (const StoredTensor& tensor : quantized.tensors) left.emplace(tensor.name, &tensor);
+  for (const StoredTensor& tensor : original.tensors) {
+    if (const auto found = left.extract(tensor.name)) {
+      matching.pairs.push_back({&tensor, found.mapped()});
+    } else {
+      note(tensor, "original");
+    }
+  }
+  for (const StoredTensor& tensor : quantized.tensors) {
+    if (left.contains(tensor.name)) note(tensor, "quantized");
+  }
+  return matching;
+}
+
+std::size_t count_clipped(const StoredTensor& quantized, Tile tile, const float* original,
+                          const float* restored) {
+  if (!quantized.params) return 0;
+  const ScaleLayout layout(quantized.meta.shape(), quantized.params->granularity);
+  const auto [first, end] = layout.scales_of(tile);
+  const QuantizationParams params = quantized.params->read(quantized, first, end);
+  return ScaleWindow{*codec_of(quantized.meta.dtype()).scaled, layout, params, first}.count_clipped(
+      tile, original, restored);
+}
+
+std::vector<ErrorMeasures> measure(std::span<const Pair> pairs, const Context& context) {
+  Strips strips;
+  std::vector<StoredTensor> originals;
+  std::vector<StoredTensor> restored;
+  for (const auto& [original, quantized] : pairs) {
+    if (original->meta.shape() != quantized->meta.shape()) {
+      fail(ErrorCode::ShapeMismatch,
+           "\"{}\" has shape {} in one file and {} in the other; compare a file with its own "
+           "original",
+           original->name, original->meta.shape(), quantized->meta.shape());
+    }
+    originals.push_back(as_f32(*original));
+    restored.push_back(as_f32(*quantized));
+    strips.add(original->rows_per_read > quantized->rows_per_read ? *original : *quantized);
+  }
+  struct Slot {
+    std::vector<float> original;
+    std::vector<float> restored;
+    ErrorMeasures measures;
+  };
+  std::vector<Slot> slots(pipeline_slots(context));
+  std::vector<ErrorMeasures> measures(pairs.size());
+  const auto work = [&](const Strip& strip, std::size_t index) {
+    Slot& slot = slots[index];
+    const auto xs = read_strip(originals[strip.tensor], strip, slot.original);
+    const auto ys = read_strip(restored[strip.tensor], strip, slot.restored);
+    slot.measures = {};
+    slot.measures.add(xs, ys);
+    slot.measures.add_clipped(count_clipped(*pairs[strip.tensor].quantized,
+                                            {strip.first, strip.count}, xs.data(), ys.data()));
+  };
+  stream_strips(strips, "comparing", context, work, [&](const Strip& strip, std::size_t index) {
+    measures[strip.tensor].merge(slots[index].measures);
+  });
+  return measures;
+}
+
+bool is_checkpoint(const TensorFile& file) {
+  return file.container == Container::Safetensors &&
+         is_present(file.files[0].parent_path() / "config.json");
+}
+
+}  // namespace
+
+Report compare_tensors(const CompareFilesOptions& options, const Context& context) {
+  TensorFile original = open_tensors(options.original, context);
+  const TensorFile quantized = open_tensors(options.quantized, context);
+  for (const TensorFile* file : {&std::as_const(original), &quantized}) {
+    if (options.data.empty() || file->container == Container::Gguf || is_checkpoint(*file))
+      continue;
+    fail(ErrorCode::InvalidArgument,
+         "--data runs two models, and {} holds only tensors; leave it out to compare those",
+         file->files[0].string());
+  }
+  Matching matching = match(original, quantized);
+  if (matching.pairs.empty() && quantized.container == Container::Gguf && is_checkpoint(original)) {
+    // Under GGUF's names, and in its order of rows.
+    original.tensors = open_language_model(original.files[0].string(), context).tensors;
+    matching = match(original, quantized);
+  }
+  if (matching.pairs.empty()) {
+    fail(ErrorCode::BadFile,
+         "{} and {} have no tensor name in common; `bitlathe inspect` lists the names",
+         options.original, options.quantized);
+  }
+  const std::vector<ErrorMeasures> measures = measure(matching.pairs, context);
+
+  Report report = {.command = "compare"};
+  Table tensors{"tensors", "Tensors", {}};
+  ErrorMeasures overall;
+  TypeTotals totals;
+  std::vector<Outcome> outcomes;
+  std::size_t identical = 0;
+  for (std::size_t i = 0; i < measures.size(); ++i) {
+    const auto& [before, after] = matching.pairs[i];
+    const DType dtype = after->meta.dtype();
+    const std::size_t bytes = stored_size(*after);
+    totals.add(dtype, after->meta.numel(), bytes);
+    if (!options.report.empty()) outcomes.push_back({*before, *after, dtype, bytes, measures[i]});
+    tensors.rows.push_back(
+        tensor_fields(before->name, before->meta.shape(), before->meta.dtype(), dtype, bytes));
+    append(tensors.rows.back(), error_fields(measures[i]));
+    identical += measures[i].max_error() == 0 ? 1 : 0;
+    // As in the report of quantize, tensors that were copied would flatter the figure.
+    if (measures[i].max_error() != 0 || before->meta.dtype() != dtype) {
+      overall.merge(measures[i]);
+    }
+    if (!std::isfinite(measures[i].max_error())) {
+      report.warnings.push_back(
+          fmt::format("\"{}\" has NaN or infinity in one file and not in the other", before->name));
+    }
+  }
+  if (const std::size_t count = matching.unmatched.rows.size(); count != 0) {
+    report.warnings.push_back(fmt::format("{} tensors are in one file alone", count));
+  }
+  report.summary = {text_field("original", "original", options.original),
+                    text_field("quantized", "quantized", options.quantized),
+                    count_field("compared", "tensors compared", measures.size()),
+                    count_field("identical", "identical", identical),
+                    count_field("weights", "weights", totals.weights())};
+  append(report.summary, compared_sizes(total_size(original.files), total_size(quantized.files)));
+  report.summary.push_back(bits_per_weight_field(totals.bytes(), totals.weights()));
+  append(report.summary, error_fields(overall));
+  report.tables = {tensors, totals.table(), matching.unmatched};
+  if (!options.data.empty()) compare_language_models(options, outcomes, context, report);
+  if (!options.report.empty()) diagnose(outcomes, context, report);
+  return report;
+}
+
+}  // namespace bitlathe

@@ -1,0 +1,24 @@
+// Where in an ONNX model the loss is, found by quantizing one stretch of it at a time.
+#pragma once
+
+#include <map>
+#include <span>
+#include <string>
+
+#include "bitlathe/calibration.h"
+#include "diagnosis/onnx/node_report.h"
+
+namespace bitlathe::onnx {
+
+/// What calibration saw of a static node's input, and the part of that which its codes cover.
+struct InputValues {
+  const CalibrationData* values;
+  Range kept;
+};
+
+/// Adds the tables of --report. `inputs` are by node. Without `error_without`, which need not be
+/// told of nodes that are in float already, the weights alone are judged.
+void diagnose(std::span<const NodeOutcome> nodes, const std::map<std::string, InputValues>& inputs,
+              const ErrorWithout& error_without, const Context& context, Report& report);
+
+}  // namespace bitlathe::onnx

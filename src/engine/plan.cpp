@@ -1,0 +1,23 @@
+#include "engine/plan.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "codecs/codec.h"
+
+namespace bitlathe {
+
+void warn_of_requantizing(Plan& plan) {
+  const auto count = std::ranges::count_if(plan.tensors, [](const PlannedTensor& tensor) {
+    const CodecKind kind = codec_of(tensor.source_type()).kind;
+    return !tensor.copied() && (kind == CodecKind::Block || kind == CodecKind::Scaled);
+  });
+  if (count == 0) return;
+  plan.warnings.push_back(
+      fmt::format("{} tensors are already quantized; the loss reported here comes on top of "
+                  "theirs, so start from the model in f16, bf16 or f32 if you can",
+                  count));
+}
+
+}  // namespace bitlathe

@@ -1,0 +1,61 @@
+// What will become of each tensor, settled before a byte is written.
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "files/stored/stored_params.h"
+#include "files/stored/stored_tensor.h"
+
+namespace bitlathe {
+
+/// How a tensor of a scaled type is quantized, and where its parameters go.
+struct PlannedScales {
+  Scheme scheme;
+  Parts<std::size_t> offsets = {};
+  /// Scales are rounded to this type before codes are chosen.
+  DType scale_type = DType::F32;
+  /// As compressed-tensors has signed codes: the lowest is used too, and is stored as 0.
+  bool excess_codes = false;
+};
+
+struct PlannedTensor {
+  const StoredTensor* source;
+  /// What the scheme or an override asked for.
+  DType wanted;
+  /// What is written: `wanted`, or a fallback. If it is the source's type, the bytes are copied.
+  DType dtype;
+  std::string reason;
+  /// Empty, or a weight for each column: once, or for each of the tensor's stacked matrices.
+  std::vector<float> importance = {};
+  /// If it is set, a file that has the tensor in `dtype` already.
+  std::filesystem::path encoded = {};
+  /// Where it lies in the output, and its length there.
+  std::size_t offset = 0;
+  std::size_t bytes = 0;
+  std::optional<PlannedScales> scales = {};
+  /// The type in the input, where `source` is that tensor decoded.
+  std::optional<DType> decoded_from = {};
+  /// A copy that is not looked at, and so may hold NaN and infinity.
+  bool unchecked = false;
+
+  [[nodiscard]] bool copied() const { return dtype == source->meta.dtype(); }
+  [[nodiscard]] DType source_type() const { return decoded_from.value_or(source->meta.dtype()); }
+};
+
+struct Plan {
+  std::string scheme;
+  std::vector<PlannedTensor> tensors = {};
+  /// The output's first bytes. Whatever neither they nor a tensor covers is zero.
+  std::vector<std::byte> header = {};
+  std::size_t file_size = 0;
+  std::vector<std::string> warnings = {};
+};
+
+/// Adds a warning if tensors that are already quantized are to be quantized again.
+void warn_of_requantizing(Plan& plan);
+
+}  // namespace bitlathe

@@ -1,0 +1,48 @@
+// The GGUF container: metadata, a list of tensors, then their bytes. Versions 2 and 3 are read,
+// and 3 is written.
+//
+//   "GGUF"  u32 version  u64 tensors  u64 keys
+//   each key:     string key, u32 type, value (an array: u32 type, u64 length, items)
+//   each tensor:  string name, u32 rank, u64 sizes (innermost first), u32 type, u64 offset
+//   the data, which offsets count from. It and each tensor start on the alignment.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "files/gguf/gguf_metadata.h"
+#include "files/stored/layout.h"
+#include "files/stored/stored_tensor.h"
+
+namespace bitlathe {
+
+inline constexpr std::string_view kGgufMagic = "GGUF";
+inline constexpr std::size_t kGgufDefaultAlignment = 32;
+
+struct GgufModel {
+  GgufMetadata metadata;
+  /// Shapes are outermost first, the reverse of the file's order.
+  std::vector<StoredTensor> tensors;
+  /// Every file that was read to make this.
+  std::vector<std::filesystem::path> files;
+  /// How the model may differ from its source, for one made from a checkpoint.
+  std::vector<std::string> warnings = {};
+};
+
+/// Checks the whole header. Any part of a split model brings the others, and the result has no
+/// split keys.
+GgufModel read_gguf(const std::filesystem::path& path);
+
+/// For "name-00002-of-00003.gguf", the names of all three parts in order. Empty for other names.
+std::vector<std::string> gguf_part_names(std::string_view name);
+
+/// Uses the tensors' names and metas alone.
+FileLayout lay_out_gguf(const GgufMetadata& metadata, std::span<const StoredTensor> tensors);
+
+}  // namespace bitlathe

@@ -1,0 +1,102 @@
+#include "files/io/input_file.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <system_error>
+#include <utility>
+
+#include "core/fail.h"
+
+namespace bitlathe {
+namespace {
+
+[[noreturn]] void fail_to_read(const std::filesystem::path& path) {
+  const std::string reason = std::generic_category().message(errno);
+  fail(ErrorCode::Io, "cannot read {}: {}", path.string(), reason);
+}
+
+}  // namespace
+
+// O_NONBLOCK, so that a named pipe is refused instead of waited for.
+InputFile::InputFile(std::filesystem::path path)
+    : path_(std::move(path)),
+      descriptor_(::open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
+  if (descriptor_ < 0) fail_to_read(path_);
+  try {
+    check_opened();
+  } catch (...) {
+    ::close(descriptor_);
+    throw;
+  }
+}
+
+InputFile::InputFile(std::filesystem::path name, std::span<const std::byte> bytes)
+    : path_(std::move(name)), memory_(bytes.data()), size_(bytes.size()) {}
+
+InputFile::~InputFile() {
+  if (descriptor_ >= 0) ::close(descriptor_);
+}
+
+void InputFile::check_opened() {
+  struct stat status = {};
+  if (::fstat(descriptor_, &status) != 0) fail_to_read(path_);
+  if (!S_ISREG(status.st_mode)) {
+    fail(ErrorCode::Io, "cannot read {}: it is {}, and a regular file is needed", path_.string(),
+         S_ISDIR(status.st_mode) ? "a folder" : "a pipe or device");
+  }
+  size_ = static_cast<std::size_t>(status.st_size);
+  constexpr std::string_view kLfsPointer = "version https://git-lfs.";
+  if (head(kLfsPointer.size()) == kLfsPointer) {
+    fail(ErrorCode::BadFile,
+         "{} is a Git LFS pointer, not the file itself; run `git lfs pull` in its repository",
+         path_.string());
+  }
+}
+
+void InputFile::read(std::size_t offset, std::span<std::byte> out) const {
+  if (descriptor_ < 0) {
+    if (offset > size_ || out.size() > size_ - offset) fail_cut_short(offset + out.size());
+    std::copy_n(memory_ + offset, out.size(), out.data());
+    return;
+  }
+  while (!out.empty()) {
+    const ssize_t count = ::pread(descriptor_, out.data(), out.size(), static_cast<off_t>(offset));
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) fail_to_read(path_);
+    if (count == 0) fail_cut_short(offset + out.size());
+    offset += static_cast<std::size_t>(count);
+    out = out.subspan(static_cast<std::size_t>(count));
+  }
+}
+
+std::string InputFile::head(std::size_t count) const {
+  std::string text(std::min(count, size_), '\0');
+  read(0, std::as_writable_bytes(std::span(text)));
+  return text;
+}
+
+std::string InputFile::contents(std::size_t limit) const {
+  if (size_ > limit) {
+    fail(ErrorCode::LimitExceeded, "{} has {} bytes; the limit for such a file is {}",
+         path_.string(), size_, limit);
+  }
+  return head(size_);
+}
+
+std::size_t total_size(std::span<const std::filesystem::path> files) {
+  std::size_t total = 0;
+  for (const std::filesystem::path& file : files) total += InputFile(file).size();
+  return total;
+}
+
+void InputFile::fail_cut_short(std::size_t needed) const {
+  fail(ErrorCode::BadFile,
+       "{} is cut short: it has {} bytes and needs at least {}; download or copy it again",
+       path_.string(), descriptor_ < 0 ? off_t(size_) : ::lseek(descriptor_, 0, SEEK_END), needed);
+}
+
+}  // namespace bitlathe

@@ -1,0 +1,62 @@
+#include "files/io/output_file.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <system_error>
+#include <utility>
+
+#include "core/fail.h"
+
+namespace bitlathe {
+
+namespace fs = std::filesystem;
+
+void refuse_to_replace(std::span<const fs::path> inputs, const fs::path& destination) {
+  for (const fs::path& input : inputs) {
+    if (std::error_code ignored; fs::equivalent(input, destination, ignored)) {
+      fail(ErrorCode::InvalidArgument, "the output {} is also an input; choose another name",
+           destination.string());
+    }
+  }
+}
+
+OutputFile::OutputFile(fs::path destination)
+    : destination_(std::move(destination)), temporary_(destination_, Temporary::Kind::File) {
+  std::error_code ignored;
+  if (const auto status = fs::status(destination_, ignored);
+      fs::exists(status) && !fs::is_regular_file(status)) {
+    fail(ErrorCode::Io, "cannot write {}: it exists and is not a regular file; choose another name",
+         destination_.string());
+  }
+}
+
+void OutputFile::reserve(std::size_t size) {
+  if (size == 0) return;
+  const int error = ::posix_fallocate(temporary_.descriptor(), 0, static_cast<off_t>(size));
+  if (error != 0) fail_to_write(destination_, error);
+}
+
+void OutputFile::write(std::size_t offset, std::span<const std::byte> bytes) {
+  while (!bytes.empty()) {
+    const ssize_t count =
+        ::pwrite(temporary_.descriptor(), bytes.data(), bytes.size(), static_cast<off_t>(offset));
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) fail_to_write(destination_, errno);
+    offset += static_cast<std::size_t>(count);
+    bytes = bytes.subspan(static_cast<std::size_t>(count));
+  }
+}
+
+void OutputFile::commit() {
+  // Network file systems report a failed write on close; a duplicate keeps the lock meanwhile.
+  if (const int duplicate = ::dup(temporary_.descriptor());
+      duplicate < 0 || ::close(duplicate) != 0) {
+    fail_to_write(destination_, errno);
+  }
+  if (::rename(temporary_.path().c_str(), destination_.c_str()) != 0)
+    fail_to_write(destination_, errno);
+}
+
+}  // namespace bitlathe

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <span>
+
+#include "files/io/temporary.h"
+
+namespace bitlathe {
+
+/// Throws if writing `destination` would replace one of `inputs`, under any name.
+void refuse_to_replace(std::span<const std::filesystem::path> inputs,
+                       const std::filesystem::path& destination);
+
+/// A file that is written beside its destination and takes its place only on commit(). Without a
+/// commit nothing is left.
+class OutputFile {
+ public:
+  explicit OutputFile(std::filesystem::path destination);
+
+  /// Makes the file `size` zero bytes long, so that a full disk shows before the work is done.
+  void reserve(std::size_t size);
+  /// Several threads may write different ranges at once.
+  void write(std::size_t offset, std::span<const std::byte> bytes);
+  void commit();
+
+  /// Where the bytes are until the commit, for checking them.
+  [[nodiscard]] const std::filesystem::path& temporary_path() const { return temporary_.path(); }
+
+ private:
+  std::filesystem::path destination_;
+  Temporary temporary_;
+};
+
+}  // namespace bitlathe

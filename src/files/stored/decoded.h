@@ -1,0 +1,16 @@
+// From stored tensors to their values.
+#pragma once
+
+#include "bitlathe/tensor_data.h"
+#include "files/stored/stored_tensor.h"
+
+namespace bitlathe {
+
+/// Any tensor, decoded as ranges are read. If its type packs values together, each range must be
+/// whole rows, or a part of one that starts and ends on blocks. Throws if the type has no decoder.
+StoredTensor as_f32(StoredTensor source);
+
+/// The whole tensor, with its parameters.
+TensorData load_stored(const StoredTensor& tensor, const Context& context);
+
+}  // namespace bitlathe

@@ -1,0 +1,79 @@
+// What a tensor does in its model, told from its name. This is the only place where names are
+// matched: presets, importance weights, checkpoint targets and reports all ask here.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "files/stored/stored_tensor.h"
+
+namespace bitlathe {
+
+enum class Role {
+  Output,
+  Embedding,
+  Query,
+  Key,
+  /// Projections that are fused with the values count as values.
+  Value,
+  AttentionOutput,
+  Gate,
+  Up,
+  Down,
+  /// A matrix that is small and sensitive, or that llama.cpp can only use as floats: a router, a
+  /// convolution's kernel, a table of positions.
+  Sensitive,
+  /// A bias, or whatever else a model does not multiply by.
+  NotAWeight,
+  Other,
+};
+
+/// A name split at its layer's number: "blk.12.ffn_up.weight" is "blk.", "12" and ".ffn_up.weight".
+/// A name with no number is all head. Tensors with the same head and tail do the same job.
+struct LayeredName {
+  explicit LayeredName(std::string_view name);
+
+  std::string_view head;
+  std::string_view number;
+  std::string_view tail;
+};
+
+/// The roles of the tensors of one GGUF model.
+class GgufRoles {
+ public:
+  explicit GgufRoles(std::span<const StoredTensor> tensors);
+
+  /// An embedding that is also the output layer has the role Output.
+  [[nodiscard]] Role role(std::string_view name) const;
+  /// The norm whose result the matrix multiplies, without ".weight" or ".bias".
+  [[nodiscard]] std::optional<std::string> norm_before(std::string_view name) const;
+
+  /// Counted from 0, or -1 for a tensor outside the repeated layers.
+  static int layer(std::string_view name);
+  /// Whether tokens are looked up in it, whatever else it does.
+  static bool is_token_table(std::string_view name);
+
+ private:
+  bool is_tied_;
+};
+
+/// What holds a weight of a Hugging Face checkpoint. A checkpoint does not record its modules'
+/// classes, so this goes by the names that transformers gives them.
+enum class ModuleKind {
+  Linear,
+  Expert,
+  /// Part of a state-space layer, which reads the weight without calling the module.
+  StateSpace,
+  OutsideLayers,
+  Unknown,
+};
+
+/// The module whose weight this is: "model.norm" for "model.norm.weight". Empty for other tensors.
+std::optional<std::string_view> module_of_weight(std::string_view name);
+ModuleKind module_kind(std::string_view module);
+/// The module's name within the base model, whose own name depends on the class that loads it.
+std::string_view within_base_model(std::string_view module, std::string_view model_type);
+
+}  // namespace bitlathe

@@ -1,0 +1,248 @@
+#include "outputs/compressed_tensors/checkpoint_output.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <bit>
+#include <map>
+#include <optional>
+
+#include "codecs/scaled.h"
+#include "core/fail.h"
+#include "core/parallel.h"
+#include "diagnosis/plan_report.h"
+#include "engine/execute.h"
+#include "files/io/output_folder.h"
+#include "files/io/paths.h"
+#include "files/tensor_file/tensor_file.h"
+#include "models/compressed_tensors.h"
+#include "models/open_model.h"
+#include "models/roles.h"
+#include "outputs/tensor_file/tensor_file_plan.h"
+
+namespace bitlathe {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// What loaders' 4-bit kernels expect, and the smallest that they take.
+constexpr std::size_t kLoaderGroup = 128;
+constexpr std::size_t kSmallestGroup = 32;
+
+/// Empty for "keep".
+std::optional<Scheme> scheme_for(std::string_view text, const TensorRecipe& recipe) {
+  if (means_keep(text)) return std::nullopt;
+  Scheme scheme = Scheme::parse(text);
+  if (!names_granularity(text)) {
+    scheme.granularity = recipe.granularity.value_or(scheme.dtype == DType::QInt4
+                                                         ? Granularity::per_group(kLoaderGroup)
+                                                         : Granularity::per_channel());
+  }
+  Granularity& granularity = scheme.granularity;
+  if (granularity == Granularity::per_row()) granularity = Granularity::per_channel();
+  const bool is_fp8 = scheme.dtype == DType::Fp8E4M3;
+  const bool fits = granularity == Granularity::per_channel() ||
+                    granularity == (is_fp8 ? Granularity::per_tensor()
+                                           : Granularity::per_group(granularity.group_size));
+  if (!fits || !(is_fp8 || scheme.dtype == DType::QInt4 || scheme.dtype == DType::QInt8) ||
+      scheme != Scheme{.dtype = scheme.dtype, .granularity = granularity}) {
+    fail(ErrorCode::InvalidArgument,
+         "a compressed-tensors checkpoint cannot hold \"{}\"; it takes int8 or int4 per channel or "
+         "group:N, fp8_e4m3 per channel or tensor, and in an override keep",
+         scheme.name());
+  }
+  return scheme;
+}
+
+/// Gives the tensor `scheme`, with smaller groups or a wider type if its rows need that.
+void plan_linear(PlannedTensor& tensor, Scheme scheme, const CheckpointConfig& config) {
+  const std::size_t row = tensor.source->meta.row_length();
+  tensor.wanted = scheme.dtype;
+  Granularity& granularity = scheme.granularity;
+  if (granularity.kind == Granularity::Kind::Group && row % granularity.group_size != 0) {
+    tensor.reason = fmt::format("rows of {} are not a multiple of {}", row, granularity.group_size);
+    std::size_t group = std::bit_floor(std::min(granularity.group_size, kLoaderGroup));
+    while (row % group != 0) group /= 2;
+    granularity.group_size = group;
+    if (group < kSmallestGroup)
+      scheme = {.dtype = DType::QInt8, .granularity = Granularity::per_channel()};
+  }
+  const ScaledFormat& format = *codec_of(scheme.dtype).scaled;
+  if (format.is_integer() && row * static_cast<std::size_t>(format.bits) % 32 != 0) {
+    tensor.reason = fmt::format("rows of {} do not fill 32-bit words", row);
+    return;
+  }
+  const DType stored = tensor.source->meta.dtype();
+  tensor.dtype = scheme.dtype;
+  tensor.scales = {.scheme = scheme,
+                   .scale_type = config.loaded_type(stored == DType::F64 ? DType::F32 : stored),
+                   .excess_codes = format.is_integer()};
+  tensor.reason += fmt::format(", per {}", scheme.granularity.name());
+}
+
+/// Empty for a module that loaders can take quantized.
+std::string_view why_in_float(ModuleKind kind) {
+  switch (kind) {
+    case ModuleKind::Linear:
+      return "";
+    case ModuleKind::Expert:
+      return "an expert, which loaders fuse with the others";
+    case ModuleKind::StateSpace:
+      return "read directly by its layer";
+    case ModuleKind::OutsideLayers:
+      return "outside the repeated layers";
+    default:
+      return "not named as a linear layer is";
+  }
+}
+
+Plan plan_tensors(const TensorFile& file, const CheckpointConfig& config,
+                  const TensorRecipe& recipe) {
+  Plan plan{.scheme = scheme_for(recipe.scheme, recipe)->name()};
+  std::vector<std::string> matrices;
+  std::size_t experts = 0;
+  for (const StoredTensor& source : file.tensors) {
+    const DType dtype = source.meta.dtype();
+    if (source.params) {
+      fail(ErrorCode::Unsupported, "\"{}\" is already {}; start from the model in f16, bf16 or f32",
+           source.name, dtype_name(dtype));
+    }
+    PlannedTensor& tensor = plan.tensors.emplace_back(PlannedTensor{&source, dtype, dtype, ""});
+    const std::optional<std::string_view> module = module_of_weight(source.name);
+    if (!module || source.meta.shape().size() != 2 || source.meta.numel() == 0 ||
+        codec_of(dtype).kind != CodecKind::Float) {
+      tensor.reason = "not a weight matrix";
+      // Such as attention masks, which hold infinity.
+      tensor.unchecked = !module;
+      continue;
+    }
+    matrices.push_back(source.name);
+    const Overrides::Rule* rule = recipe.overrides.find(source.name);
+    const ModuleKind kind = module_kind(*module);
+    tensor.reason = rule != nullptr ? "override " + rule->text : std::string(why_in_float(kind));
+    if (rule == nullptr && !tensor.reason.empty()) {
+      experts += kind == ModuleKind::Expert ? 1 : 0;
+      continue;
+    }
+    if (rule == nullptr) tensor.reason = "the scheme";
+    if (const auto scheme = scheme_for(rule != nullptr ? rule->scheme : recipe.scheme, recipe)) {
+      plan_linear(tensor, *scheme, config);
+    }
+  }
+  if (std::ranges::all_of(plan.tensors, &PlannedTensor::copied)) {
+    fail(ErrorCode::Unsupported,
+         "{} has no linear layer that bitlathe recognises; name their weights with --override "
+         "'REGEX=int8'",
+         file.files[0].string());
+  }
+  plan.warnings = recipe.overrides.warn_of_unused(matrices);
+  if (experts != 0)
+    plan.warnings.push_back(fmt::format("{} matrices of experts stay in float", experts));
+  return plan;
+}
+
+/// Settles where everything goes, and gives the place of each packed tensor's shape.
+std::map<const PlannedTensor*, std::size_t> lay_out(Plan& plan, SafetensorsMetadata metadata) {
+  std::vector<StoredTensor> arrays;
+  for (const PlannedTensor& tensor : plan.tensors) {
+    const auto add = [&](std::string_view ending, Shape shape, DType dtype) {
+      arrays.push_back({tensor.source->name + std::string(ending),
+                        TensorMeta::from_shape(std::move(shape), dtype),
+                        {}});
+    };
+    const Shape& shape = tensor.source->meta.shape();
+    if (tensor.scales && tensor.scales->excess_codes) {
+      add("_packed", {shape[0], codec_of(tensor.dtype).row_bytes(shape[1]) / 4}, DType::I32);
+      add("_shape", {2}, DType::I64);
+    } else {
+      add("", shape, tensor.dtype);
+    }
+    if (!tensor.scales) continue;
+    const Granularity& granularity = tensor.scales->scheme.granularity;
+    const bool grouped = granularity.kind == Granularity::Kind::Group;
+    add("_scale",
+        granularity == Granularity::per_tensor()
+            ? Shape{1}
+            : Shape{shape[0], grouped ? shape[1] / granularity.group_size : 1},
+        tensor.scales->scale_type);
+  }
+  metadata["format"] = "pt";
+  FileLayout layout = lay_out_safetensors(metadata, arrays);
+
+  std::map<const PlannedTensor*, std::size_t> shapes;
+  std::size_t next = 0;
+  for (PlannedTensor& tensor : plan.tensors) {
+    const auto place = [&] {
+      tensor.bytes += arrays[next].meta.byte_size();
+      return layout.offsets[next++];
+    };
+    tensor.offset = place();
+    if (!tensor.scales) continue;
+    if (tensor.scales->excess_codes) shapes[&tensor] = place();
+    tensor.scales->offsets[Scales] = place();
+  }
+  plan.header = std::move(layout.header);
+  plan.file_size = layout.file_size;
+  return shapes;
+}
+
+void write_description(const Plan& plan, const CheckpointConfig& config, const fs::path& from,
+                       const fs::path& to) {
+  std::map<std::string, Scheme> modules;
+  for (const PlannedTensor& tensor : plan.tensors) {
+    if (tensor.scales)
+      modules[std::string(*module_of_weight(tensor.source->name))] = tensor.scales->scheme;
+  }
+  const std::string text = config.with_quantization(modules);
+  OutputFile output(to / "config.json");
+  output.write(0, std::as_bytes(std::span(text)));
+  output.commit();
+  for (const fs::path& name : config.other_files()) {
+    std::error_code error;
+    fs::create_directories((to / name).parent_path(), error);
+    if (!fs::copy_file(from / name, to / name, error)) {
+      fail(ErrorCode::Io, "cannot copy {}: {}", (from / name).string(), error.message());
+    }
+  }
+}
+
+}  // namespace
+
+Report quantize_to_checkpoint(const QuantizeFileOptions& options, const Context& context) {
+  const TensorRecipe recipe(options);
+  scheme_for(recipe.scheme, recipe);
+  for (const Overrides::Rule& rule : recipe.overrides.rules()) scheme_for(rule.scheme, recipe);
+  std::optional<OutputFolder> folder;
+  using enum OutputFolder::Existing;
+  if (!options.dry_run) folder.emplace(options.output, options.force ? Replace : Refuse);
+
+  const fs::path input = resolve_input(options.input, context);
+  const fs::path source = is_folder(input) ? input : input.parent_path() / ".";
+  const TensorFile file = read_tensor_file(input);
+  if (file.container == Container::Gguf) {
+    fail(ErrorCode::InvalidArgument,
+         "\"{}\" names a folder, which is made from a checkpoint; for {}, end the output in .gguf",
+         options.output.string(), options.input);
+  }
+  const CheckpointConfig config(source);
+  refuse_foreign_codes(file);
+  Plan plan = plan_tensors(file, config, recipe);
+  const auto shapes = lay_out(plan, file.metadata);
+  if (options.dry_run) return report_plan(options, plan, total_size(file.files), {});
+
+  folder->refuse_to_replace(file.files);
+  write_description(plan, config, source, folder->path());
+  OutputFile weights(folder->path() / kSafetensorsName);
+  const std::vector<ErrorMeasures> measures = execute(plan, weights, context);
+  Report report = report_plan(options, plan, total_size(file.files), measures);
+  if (!options.report.empty()) diagnose(outcomes_of(plan, measures, {}), context, report);
+  for (const auto& [tensor, offset] : shapes) {
+    weights.write(offset, std::as_bytes(std::span(tensor->source->meta.shape())));
+  }
+  weights.commit();
+  throw_if_cancelled(context);
+  folder->commit();
+  return report;
+}
+
+}  // namespace bitlathe
