@@ -126,13 +126,39 @@ void check_among_weights(const fs::path& named, const GgufModel& model) {
   }
 }
 
-GgufModel open_local(const fs::path& path) {
+void check_suits_gguf(const ConversionOptions& options, std::string_view input) {
+  if (!options.adapters.empty()) {
+    fail(ErrorCode::InvalidArgument,
+         "--lora merges into a checkpoint, and {} is not one; name the base model's folder or "
+         "hf:// address as the input",
+         input);
+  }
+  if (options.projector) {
+    fail(ErrorCode::InvalidArgument,
+         "--mmproj converts a checkpoint's vision tower, and {} is not a checkpoint; name the "
+         "model's folder or hf:// address as the input, or use the mmproj file published with it",
+         input);
+  }
+}
+
+GgufModel open_checkpoint(const fs::path& folder, const ConversionOptions& options,
+                          const std::function<void()>& fetch_weights = {}) {
+  if (!options.adapters.empty() || options.projector) {
+    fail(ErrorCode::Unsupported, "{} takes neither --lora nor --mmproj", folder.string());
+  }
+  return read_checkpoint(folder, fetch_weights);
+}
+
+GgufModel open_local(const fs::path& path, const ConversionOptions& options) {
   if (!is_folder(path)) {
     // Opening it first gives the plain message for a file that is not there.
     const bool is_gguf = InputFile(path).head(kGgufMagic.size()) == kGgufMagic;
-    if (is_gguf || !is_checkpoint_file(path)) return read_gguf(path);
+    if (is_gguf || !is_checkpoint_file(path)) {
+      check_suits_gguf(options, path.string());
+      return read_gguf(path);
+    }
     const fs::path folder = path.has_parent_path() ? path.parent_path() : ".";
-    GgufModel model = read_checkpoint(folder);
+    GgufModel model = open_checkpoint(folder, options);
     check_among_weights(path, model);
     return model;
   }
@@ -141,7 +167,7 @@ GgufModel open_local(const fs::path& path) {
     fail(ErrorCode::InvalidArgument, "{} is a folder of GGUF files; name one, such as {}",
          path.string(), files[0].string());
   }
-  return read_checkpoint(path);
+  return open_checkpoint(path, options);
 }
 
 }  // namespace
@@ -156,17 +182,23 @@ fs::path resolve_input(std::string_view input, const Context& context) {
   return folder.path();
 }
 
-GgufModel open_language_model(std::string_view input, const Context& context) {
+LanguageModel open_language_model(std::string_view input, const ConversionOptions& options,
+                                  const Context& context) {
   const std::optional<HubAddress> address = HubAddress::parse(input);
-  if (!address) return open_local(input);
+  if (!address) return {open_local(input, options)};
   HubFolder folder(*address, context);
   if (fs::path(address->file).has_filename() && !is_checkpoint_file(address->file)) {
-    return open_local(folder.fetch_named_file());
+    check_suits_gguf(options, input);
+    return {open_local(folder.fetch_named_file(), options)};
   }
   folder.fetch_description();
-  GgufModel model = read_checkpoint(folder.path(), [&] { folder.fetch_weights(); });
+  GgufModel model = open_checkpoint(folder.path(), options, [&] { folder.fetch_weights(); });
   check_among_weights(address->file, model);
-  return model;
+  return {std::move(model)};
+}
+
+GgufModel open_language_model(std::string_view input, const Context& context) {
+  return open_language_model(input, {}, context).text;
 }
 
 }  // namespace bitlathe
