@@ -46,6 +46,7 @@ target_compile_features(bitlathe PUBLIC cxx_std_20)
 target_include_directories(bitlathe PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(bitlathe PRIVATE $<BUILD_INTERFACE:bitlathe_internals> fmt::fmt hwy::hwy TBB::tbb ZLIB::ZLIB)
 include(cmake/optional.cmake)
+include(cmake/llama.cmake)
 include(cmake/build_speed.cmake)
 list(JOIN bitlathe_runtimes ", " runtimes)
 set_source_files_properties(src/core/version.cpp PROPERTIES

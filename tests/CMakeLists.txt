@@ -19,9 +19,11 @@ endif()
 find_package(ggml CONFIG REQUIRED)
 target_link_libraries(bitlathe_tests PRIVATE ggml::ggml-base)
 
-find_package(llama CONFIG REQUIRED)
-add_executable(llama_logits llama_logits.cpp)
-target_link_libraries(llama_logits PRIVATE llama)
+if(BITLATHE_LIBLLAMA)
+  add_executable(llama_oracle llama_oracle.cpp)
+  bitlathe_link_llama(llama_oracle llama mtmd ggml-base)
+  target_compile_options(llama_oracle PRIVATE -O1)
+endif()
 
 add_library(faults MODULE faults.cpp)
 

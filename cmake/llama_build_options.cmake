@@ -1,0 +1,16 @@
+# ./dev has pip read this while it compiles llama-cpp-python. It is no part of our own build.
+function(bitlathe_shorten_build)
+  # The package insists on building these, and we load neither.
+  foreach(unused llama-common cpp-httplib)
+    target_compile_options(${unused} PRIVATE -O0)
+  endforeach()
+  # These describe graphs and read files; the arithmetic is in ggml, which stays at -O3.
+  foreach(graph_builder llama mtmd)
+    target_compile_options(${graph_builder} PRIVATE -O1)
+  endforeach()
+  # ggml tunes only its kernels to the CPU. Its encoders are our benchmarks' rivals, so they get
+  # the same.
+  target_compile_options(ggml-base PRIVATE -march=native)
+endfunction()
+# The targets exist only once the whole project has been read.
+cmake_language(DEFER CALL bitlathe_shorten_build)
