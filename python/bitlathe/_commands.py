@@ -17,7 +17,7 @@ Options = TypeVar("Options")
 
 def _source(value: PathLike) -> str:
     text = os.fspath(value)
-    if text.lower().startswith("hf://"):
+    if not os.path.exists(text):
         put_downloader_on_path()
     return text
 

@@ -123,37 +123,11 @@ std::string last_words(std::string_view output) {
 
 }  // namespace
 
-std::optional<HubAddress> HubAddress::parse(std::string_view input) {
-  constexpr std::string_view kScheme = "hf://";
-  if (lower_case(input.substr(0, kScheme.size())) != kScheme) return std::nullopt;
-  const std::string_view rest = input.substr(kScheme.size());
-  const std::string_view named = rest.substr(0, rest.find('/', rest.find('/') + 1));
-  const std::size_t at = std::min(named.find('@'), named.size());
-  HubAddress address = {std::string(named.substr(0, at)),
-                        // A slash in a revision is written as in the Hub's own addresses.
-                        replaced(named.substr(std::min(at + 1, named.size())), "%2F", "/"),
-                        std::string(rest.substr(std::min(named.size() + 1, rest.size())))};
-
-  const std::string repository = lower_case(address.repository);
-  const bool well_formed =
-      repository.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789_-./") ==
-          std::string::npos &&
-      repository.find_first_of("-./") != 0 && contains(repository, "/") &&
-      !repository.ends_with('/') && !named.ends_with('@') && !address.file.starts_with('/') &&
-      !contains("/" + address.file + "/", "/../");
-  if (!well_formed) {
-    fail(ErrorCode::InvalidArgument,
-         "\"{}\" is not a Hub address; write hf://ORG/NAME, with @REVISION or /FILE after it if "
-         "needed",
-         input);
-  }
-  return address;
-}
-
 std::filesystem::path hub_download(const HubAddress& address,
                                    const std::vector<std::string>& patterns,
                                    const Context& context) {
   std::vector<std::string> words = {"hf", "download", address.repository};
+  if (address.type != "model") words.push_back("--repo-type=" + address.type);
   if (!address.revision.empty()) words.push_back("--revision=" + address.revision);
   for (const std::string& pattern : patterns) words.push_back("--include=" + pattern);
   const bool shows_progress = wants_progress(context) && ::isatty(STDERR_FILENO) != 0;

@@ -11,13 +11,15 @@
 
 namespace bitlathe {
 
-/// hf://ORG/NAME[@REVISION][/FILE]
+/// hf://[TYPE/]ORG/NAME[@REVISION][/FILE], or the URL of such a page on the Hub's site.
 struct HubAddress {
-  std::string repository;
-  std::string revision;
-  std::string file;
+  std::string repository = {};
+  std::string revision = {};
+  /// A folder ends in a slash.
+  std::string file = {};
+  std::string type = "model";
 
-  /// Empty if `input` does not start with hf://.
+  /// Empty if `input` is a path. For a missing path that looks like ORG/NAME, throws a hint.
   static std::optional<HubAddress> parse(std::string_view input);
 };
 
