@@ -3,13 +3,61 @@
 #include <fmt/format.h>
 
 #include <bit>
+#include <cmath>
+#include <limits>
 #include <nlohmann/json.hpp>
+#include <span>
 
 #include "core/fail.h"
 #include "files/io/input_file.h"
 #include "files/io/limits.h"
 
 namespace bitlathe {
+namespace {
+
+struct NonFiniteWord {
+  std::string_view word;
+  double value;
+};
+
+/// Python writes these as bare words, which JSON lacks.
+constexpr NonFiniteWord kNonFiniteWords[] = {
+    {"NaN", std::numeric_limits<double>::quiet_NaN()},
+    {"Infinity", std::numeric_limits<double>::infinity()},
+    {"-Infinity", -std::numeric_limits<double>::infinity()}};
+
+/// A text with null in place of each of those words, so that the parser takes it.
+struct StrictText {
+  explicit StrictText(std::string_view original) {
+    std::size_t copied = 0;
+    std::size_t nulls = 0;
+    bool in_string = false;
+    for (std::size_t i = 0; i < original.size(); ++i) {
+      const char letter = original[i];
+      if (letter == '"') in_string = !in_string;
+      if (in_string && letter == '\\') ++i;
+      if (in_string || (letter != 'n' && letter != 'N' && letter != 'I' && letter != '-')) continue;
+      if (letter == 'n') ++nulls;
+      for (const auto& [word, value] : kNonFiniteWords) {
+        // Past the limit on values, the text is refused in any case.
+        if (!original.substr(i).starts_with(word) || nulls > limits::kJsonValues) continue;
+        text.append(original.substr(copied, i - copied)).append("null");
+        numbers.emplace_back(nulls++, value);
+        copied = i + word.size();
+        i = copied - 1;
+        break;
+      }
+    }
+    if (copied != 0) text.append(original.substr(copied));
+  }
+
+  /// Empty if the original had no such word.
+  std::string text;
+  /// Which of the text's nulls, counted from 0, stand for numbers.
+  std::vector<std::pair<std::size_t, double>> numbers;
+};
+
+}  // namespace
 
 enum class Json::Kind : std::uint8_t { Null, Flag, Count, Negative, Real, Text, Array, Object };
 
@@ -37,9 +85,16 @@ struct Json::Document {
 /// Takes the events of nlohmann's parser.
 class Json::Builder {
  public:
-  explicit Builder(Document& document) : document_(document) {}
+  Builder(Document& document, const StrictText& strict)
+      : document_(document), non_finite_(strict.numbers) {}
 
-  bool null() { return add(Kind::Null, 0); }
+  bool null() {
+    const std::size_t index = nulls_++;
+    if (non_finite_.empty() || non_finite_.front().first != index) return add(Kind::Null, 0);
+    const double value = non_finite_.front().second;
+    non_finite_ = non_finite_.subspan(1);
+    return add(Kind::Real, std::bit_cast<std::uint64_t>(value));
+  }
   bool boolean(bool value) { return add(Kind::Flag, value ? 1 : 0); }
   bool number_unsigned(std::uint64_t value) { return add(Kind::Count, value); }
   bool number_integer(std::int64_t value) {
@@ -94,6 +149,8 @@ class Json::Builder {
 
   Document& document_;
   std::vector<std::size_t> open_;
+  std::span<const std::pair<std::size_t, double>> non_finite_;
+  std::size_t nulls_ = 0;
 };
 
 Json Json::read(const std::filesystem::path& path) {
@@ -107,7 +164,9 @@ Json Json::parse(std::string_view text, std::string source) {
   }
   auto document = std::make_shared<Document>();
   document->source = std::move(source);
-  Builder builder(*document);
+  const StrictText strict(text);
+  if (!strict.text.empty()) text = strict.text;
+  Builder builder(*document, strict);
   nlohmann::json::sax_parse(text.data(), text.data() + text.size(), &builder);
   Json top;
   top.document_ = std::move(document);
@@ -168,6 +227,17 @@ std::string_view Json::text() const {
 }
 
 double Json::number() const {
+  const double value = any_number();
+  if (!std::isfinite(value)) refuse(ErrorCode::BadFile, "a finite number is needed");
+  return value;
+}
+
+double Json::any_number() const {
+  if (is_object() && (*this)["__float__"].is_text()) {
+    for (const auto& [word, value] : kNonFiniteWords) {
+      if ((*this)["__float__"].text() == word) return value;
+    }
+  }
   if (node().kind == Kind::Count) return static_cast<double>(node().payload);
   if (node().kind == Kind::Negative) {
     return static_cast<double>(static_cast<std::int64_t>(node().payload));
@@ -216,6 +286,9 @@ std::string Json::shown() const {
     case Kind::Negative:
       return fmt::to_string(static_cast<std::int64_t>(node().payload));
     case Kind::Real:
+      for (const auto& [word, value] : kNonFiniteWords) {
+        if (node().payload == std::bit_cast<std::uint64_t>(value)) return std::string(word);
+      }
       return nlohmann::json(std::bit_cast<double>(node().payload)).dump();
     case Kind::Text:
       return json_quoted(fmt::format("{:.100}", document_->text_at(index_)));

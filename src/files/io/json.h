@@ -41,7 +41,11 @@ class Json {
   [[nodiscard]] std::vector<Json> items() const;
 
   [[nodiscard]] std::string_view text() const;
+  /// Finite.
   [[nodiscard]] double number() const;
+  /// Also NaN, Infinity and -Infinity: bare, as Python writes them, or in transformers' own form,
+  /// {"__float__": "Infinity"}.
+  [[nodiscard]] double any_number() const;
   [[nodiscard]] bool flag() const;
   /// A whole number in [least, most].
   [[nodiscard]] std::size_t count(std::size_t least = 0, std::size_t most = INT64_MAX) const;
