@@ -66,7 +66,7 @@ enum class DType : std::uint8_t {
   IQ4_NL,
   IQ4_XS,
 
-  // GGUF blocks that are recognised in files, and neither encoded nor decoded.
+  // GGUF types that are never encoded. Q1_0 and those after it can be decoded.
   IQ1_S,
   IQ1_M,
   IQ2_XXS,
@@ -76,6 +76,17 @@ enum class DType : std::uint8_t {
   Q1_0,
   GgufMxfp4,
   GgufNvfp4,
+  Q2_0,
+  F8_E4M3,
+
+  // Types of safetensors that are never encoded. The first four can be decoded.
+  F8_E8M0,
+  F8_E4M3FNUZ,
+  F8_E5M2FNUZ,
+  F4,
+  F6_E2M3,
+  F6_E3M2,
+  C64,
 };
 
 /// The lower-case name that commands, reports and files use: "f32", "int8", "q4_k".

@@ -11,6 +11,7 @@
 #include "codecs/floats.h"
 #include "codecs/integer_codes.h"
 #include "codecs/normal_float.h"
+#include "codecs/read_only.h"
 #include "codecs/small_floats.h"
 #include "core/fail.h"
 #include "core/text.h"
@@ -102,9 +103,19 @@ constexpr auto kCodecs = std::to_array<Codec>({
     {IQ2_XS,    "iq2_xs",   Block,   256,  74, 17},
     {TQ1_0,     "tq1_0",    Block,   256,  54, 34},
     {TQ2_0,     "tq2_0",    Block,   256,  66, 35},
-    {Q1_0,      "q1_0",     Block,   128,  18, 41},
-    {GgufMxfp4, "gguf_mxfp4", Block,  32,  17, 39},
-    {GgufNvfp4, "gguf_nvfp4", Block,  64,  36, 40},
+
+    {Q1_0,        "q1_0",        Block, 128, 18, 41, {},            0, nullptr, decode_q1_0},
+    {GgufMxfp4,   "gguf_mxfp4",  Block,  32, 17, 39, {},            0, nullptr, decode_gguf_mxfp4},
+    {GgufNvfp4,   "gguf_nvfp4",  Block,  64, 36, 40, {},            0, nullptr, decode_gguf_nvfp4},
+    {Q2_0,        "q2_0",        Block,  64, 18, 42, {},            0, nullptr, decode_q2_0},
+    {F8_E4M3,     "f8_e4m3",     Block,   1,  1, 43, {},            0, nullptr, decode_f8_e4m3},
+    {F8_E8M0,     "f8_e8m0",     Foreign, 1,  1, {}, "F8_E8M0",     0, nullptr, decode_f8_e8m0},
+    {F8_E4M3FNUZ, "f8_e4m3fnuz", Foreign, 1,  1, {}, "F8_E4M3FNUZ", 0, nullptr, decode_f8_e4m3fnuz},
+    {F8_E5M2FNUZ, "f8_e5m2fnuz", Foreign, 1,  1, {}, "F8_E5M2FNUZ", 0, nullptr, decode_f8_e5m2fnuz},
+    {F4,          "f4",          Foreign, 2,  1, {}, "F4",          0, nullptr, decode_f4},
+    {F6_E2M3,     "f6_e2m3",     Foreign, 4,  3, {}, "F6_E2M3"},
+    {F6_E3M2,     "f6_e3m2",     Foreign, 4,  3, {}, "F6_E3M2"},
+    {C64,         "c64",         Foreign, 1,  8, {}, "C64"},
 });
 // clang-format on
 

@@ -18,6 +18,7 @@ enum class CodecKind {
   Integer,  ///< Plain integers, and Bool.
   Scaled,   ///< Codes whose scales are kept beside them, in QuantizationParams.
   Block,    ///< GGUF blocks.
+  Foreign,  ///< Numbers of other tools' safetensors files, which are only copied or decoded.
 };
 
 /// Whole rows of finite values, none larger than the codec's `largest`.
@@ -50,6 +51,10 @@ struct Codec {
   /// The kernels and limits of scaled types.
   const ScaledFormat* scaled = nullptr;
 
+  /// Whether each element is a C++ number of its own.
+  [[nodiscard]] constexpr bool is_plain() const {
+    return kind == CodecKind::Float || kind == CodecKind::Integer;
+  }
   [[nodiscard]] constexpr std::size_t row_bytes(std::size_t values) const {
     return (values + block_values - 1) / block_values * block_bytes;
   }

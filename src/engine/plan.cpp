@@ -10,8 +10,7 @@ namespace bitlathe {
 
 void warn_of_requantizing(Plan& plan) {
   const auto count = std::ranges::count_if(plan.tensors, [](const PlannedTensor& tensor) {
-    const CodecKind kind = codec_of(tensor.source_type()).kind;
-    return !tensor.copied() && (kind == CodecKind::Block || kind == CodecKind::Scaled);
+    return !tensor.copied() && !codec_of(tensor.source_type()).is_plain();
   });
   if (count == 0) return;
   plan.warnings.push_back(

@@ -80,9 +80,7 @@ void assert_same_codes(const TensorData& a, const TensorData& b) {
 
 /// A contiguous tensor of the same numbers, in a type that C++ has.
 TensorData plain_values(const TensorData& data) {
-  const CodecKind kind = codec_of(data.dtype()).kind;
-  const bool is_plain = kind == CodecKind::Float || kind == CodecKind::Integer;
-  return is_plain ? data.contiguous() : dequantize(data);
+  return codec_of(data.dtype()).is_plain() ? data.contiguous() : dequantize(data);
 }
 
 // long double holds every 64-bit integer and every double.

@@ -113,8 +113,9 @@ TensorData codes_of_blocks(const TensorData& tensor, const BlockFormat& format) 
 
 void check_convertible(const TensorData& tensor, DType dtype) {
   const Codec& to = codec_of(dtype);
-  const bool is_plain =
-      to.scaled != nullptr ? to.scaled->stands_alone() : to.kind != CodecKind::Block;
+  if (dtype != tensor.dtype() && to.kind == CodecKind::Foreign)
+    fail(ErrorCode::Unsupported, "cannot convert to {}, which bitlathe only reads", to.name);
+  const bool is_plain = to.scaled != nullptr ? to.scaled->stands_alone() : to.is_plain();
   if (dtype != tensor.dtype() && (tensor.is_quantized() || !is_plain)) {
     fail(ErrorCode::TypeMismatch, "cannot convert {} to {}; use {} for quantized types",
          dtype_name(tensor.dtype()), to.name, tensor.is_quantized() ? "dequantize" : "quantize");

@@ -225,7 +225,7 @@ std::string TensorData::debug_string() const {
 std::ostream& operator<<(std::ostream& out, const TensorData& data) {
   const Codec& codec = codec_of(data.dtype());
   TensorData plain;
-  if (codec.kind == CodecKind::Block && codec.block_format == nullptr) {
+  if (!codec.is_plain() && codec.scaled == nullptr && codec.block_format == nullptr) {
     plain = data.view(TensorMeta::from_shape({data.meta().byte_size()}, DType::U8));
   } else if (data.is_quantized() || codec.kind == CodecKind::Scaled) {
     plain = data.is_quantized() ? data.codes() : data.convert<float>();

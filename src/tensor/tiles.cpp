@@ -159,7 +159,7 @@ void check_is_float(const TensorData& tensor, std::string_view operation) {
 void check_output(const Shape& shape, DType dtype, std::size_t bytes) {
   const TensorMeta meta = TensorMeta::from_shape(shape, dtype);
   const Codec& codec = codec_of(dtype);
-  if (codec.kind == CodecKind::Block && meta.row_length() % codec.block_values != 0) {
+  if (codec.scaled == nullptr && meta.row_length() % codec.block_values != 0) {
     fail(ErrorCode::ShapeMismatch, "shape {} has rows of {}; {} needs a multiple of {}", shape,
          meta.row_length(), codec.name, codec.block_values);
   }

@@ -22,8 +22,7 @@ namespace {
 
 /// Such as "f4", or empty. NumPy's letters are those that our names start with.
 std::string numpy_code(const Codec& codec) {
-  const bool is_plain = codec.kind == CodecKind::Float || codec.kind == CodecKind::Integer;
-  if (!is_plain || codec.dtype == DType::BF16) return "";
+  if (!codec.is_plain() || codec.dtype == DType::BF16) return "";
   return fmt::format("{}{}", codec.name[0], codec.block_bytes);
 }
 

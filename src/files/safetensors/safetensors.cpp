@@ -46,6 +46,12 @@ Entry read_entry(const fs::path& path, std::string_view name, const Json& entry)
   check_limit(path, shape.size(), limits::kSafetensorsRank, "dimensions for a tensor");
   check_shape(path, name, shape);
   TensorMeta meta = TensorMeta::from_shape(std::move(shape), codec->dtype);
+  if (meta.row_length() % codec->block_values != 0) {
+    entry["shape"].refuse(
+        ErrorCode::Unsupported,
+        fmt::format("rows of {} must be multiples of {}, so that each ends on a byte", codec->name,
+                    codec->block_values));
+  }
 
   const std::vector<Json> offsets = entry["data_offsets"].items();
   if (offsets.size() != 2 || offsets[0].count() + meta.byte_size() != offsets[1].count()) {
@@ -199,7 +205,8 @@ FileLayout lay_out_safetensors(const SafetensorsMetadata& metadata,
   std::vector<std::size_t> order(tensors.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order, std::greater(), [&](std::size_t i) {
-    return codec_of(tensors[i].meta.dtype()).block_bytes;
+    const Codec& codec = codec_of(tensors[i].meta.dtype());
+    return codec.block_values == 1 ? codec.block_bytes : 1;
   });
   FileLayout layout;
   layout.offsets.resize(tensors.size());

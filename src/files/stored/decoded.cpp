@@ -54,9 +54,9 @@ void read_values(const StoredTensor& source, std::size_t offset, std::span<std::
 StoredTensor as_f32(StoredTensor source) {
   const Codec& codec = codec_of(source.meta.dtype());
   if (codec.dtype == DType::F32) return source;
-  if (codec.kind == CodecKind::Block && codec.decode == nullptr) {
+  if (!codec.is_plain() && codec.scaled == nullptr && codec.decode == nullptr) {
     fail(ErrorCode::Unsupported,
-         "tensor \"{}\" is quantized as {}, which bitlathe cannot decode; `bitlathe schemes` lists "
+         "tensor \"{}\" is stored as {}, which bitlathe cannot decode; `bitlathe schemes` lists "
          "the types that it can",
          source.name, codec.name);
   }

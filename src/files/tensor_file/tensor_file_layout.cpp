@@ -126,12 +126,12 @@ TensorMeta stored_meta(Container container, const TensorMeta& meta) {
                                           : numpy_has(codec.dtype)) {
     return TensorMeta::from_shape(std::move(shape), codec.dtype);
   }
-  if (codec.block_values != 1) {
+  if (codec.dtype == DType::BF16) return TensorMeta::from_shape(std::move(shape), DType::U16);
+  if (codec.block_values != 1 || codec.scaled == nullptr) {
     if (shape.empty()) shape = {1};
     shape.back() = codec.row_bytes(shape.back());
     return TensorMeta::from_shape(std::move(shape), DType::U8);
   }
-  if (codec.block_bytes == 2) return TensorMeta::from_shape(std::move(shape), DType::U16);
   return TensorMeta::from_shape(std::move(shape), codec.scaled->lowest < 0 ? DType::I8 : DType::U8);
 }
 

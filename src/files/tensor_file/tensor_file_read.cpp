@@ -56,7 +56,7 @@ class Describer {
     for (const Json& size : entry["shape"].items()) shape.push_back(size.count());
     check_shape(file_.files[0], name, shape);
     const TensorMeta meta = TensorMeta::from_shape(std::move(shape), codec->dtype);
-    if (codec->kind == CodecKind::Block && meta.row_length() % codec->block_values != 0) {
+    if (codec->scaled == nullptr && meta.row_length() % codec->block_values != 0) {
       entry["shape"].refuse(ErrorCode::BadFile, "rows must be whole blocks");
     }
     StoredTensor& tensor = claim(name, stored_meta(file_.container, meta), entry);

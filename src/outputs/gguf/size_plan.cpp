@@ -40,7 +40,14 @@ SizeTarget::SizeTarget(std::string_view size, const GgufModel& model, const Gguf
   for (std::size_t i = 0; i < choices.size(); ++i) {
     const StoredTensor& tensor = model.tensors[i];
     if (!choices[i].dtype || recipe_.overrides.find(tensor.name) != nullptr) continue;
+    PlannedTensor& planned = smallest_.tensors[i];
     DType least = lossless_type(i);
+    // Measuring a type's loss takes a changed copy of the tensor, in the type that it has.
+    if (codec_of(tensor.meta.dtype()).encode == nullptr) {
+      planned.wanted = planned.dtype = least;
+      planned.reason = "already quantized";
+      continue;
+    }
     for (const Codec& codec : all_codecs()) {
       if (codec.block_format == nullptr || tensor.meta.row_length() % codec.block_values != 0 ||
           codec.bits_per_value() >= codec_of(lossless_type(i)).bits_per_value()) {
@@ -49,7 +56,6 @@ SizeTarget::SizeTarget(std::string_view size, const GgufModel& model, const Gguf
       block_options_[i].push_back(&codec);
       if (codec.bits_per_value() < codec_of(least).bits_per_value()) least = codec.dtype;
     }
-    PlannedTensor& planned = smallest_.tensors[i];
     planned.wanted = planned.dtype = least;
     planned.reason = "no smaller type fits its rows";
   }

@@ -63,7 +63,12 @@ Scheme scheme_for(std::string_view text, const TensorRecipe& recipe, const Tenso
 }
 
 bool holds_weights(const StoredTensor& tensor) {
-  return codec_of(tensor.meta.dtype()).kind != CodecKind::Integer && tensor.meta.numel() != 0;
+  const Codec& codec = codec_of(tensor.meta.dtype());
+  // E8M0 holds the scales of other tensors.
+  if (codec.kind == CodecKind::Foreign &&
+      (codec.decode == nullptr || codec.dtype == DType::F8_E8M0))
+    return false;
+  return codec.kind != CodecKind::Integer && tensor.meta.numel() != 0;
 }
 
 bool is_numpy(Container container) {
@@ -205,7 +210,11 @@ TensorFilePlan plan_quantized_tensors(const TensorFile& file, const TensorRecipe
     PlannedTensor& tensor = result.plan.tensors[i];
     std::optional<std::string_view> scheme;
     if (!holds_weights(source)) {
-      tensor.reason = source.meta.numel() == 0 ? "empty" : "not floats";
+      const bool is_foreign = codec_of(tensor.dtype).kind == CodecKind::Foreign;
+      tensor.reason = source.meta.numel() == 0 ? "empty"
+                      : is_foreign             ? "not weights"
+                                               : "not floats";
+      tensor.unchecked = true;
     } else if (const Overrides::Rule* rule = recipe.overrides.find(source.name)) {
       quantizable.push_back(source.name);
       tensor.reason = fmt::format("override {}", rule->text);
@@ -244,7 +253,8 @@ TensorFilePlan plan_dequantized_tensors(const TensorFile& file, Container contai
     const bool is_narrowed = file.narrowed.contains(source.name) ||
                              (file.container == Container::Gguf && codec.kind == CodecKind::Float &&
                               codec.block_bytes == 2);
-    if (codec.kind == CodecKind::Block || codec.kind == CodecKind::Scaled || is_narrowed) {
+    const bool is_opaque = codec.kind == CodecKind::Foreign && codec.decode == nullptr;
+    if ((!codec.is_plain() && !is_opaque) || is_narrowed) {
       decode(source, tensor);
     } else {
       plan_kept(source, tensor, container);
