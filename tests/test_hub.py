@@ -10,6 +10,7 @@ import time
 
 import pytest
 from generated import write_checkpoint, write_llama_gguf
+from huggingface_hub.utils import parse_hf_uri
 
 STAND_IN = """
 import fnmatch, json, os, pathlib, shutil, sys, time
@@ -83,6 +84,45 @@ def test_a_gguf_file_brings_its_parts(bitlathe, hub):
 
 
 @pytest.mark.parametrize(
+    "address",
+    [
+        "hf://models/org/tiny/f16/m 1.gguf",
+        "hf://datasets/org/tiny@v1.0/f16/m 1.gguf",
+        "hf://org/tiny@refs/pr/3/f16/m 1.gguf",
+        "hf://org/tiny@refs/convert/gguf/f16/m 1.gguf",
+        "hf://org/tiny@feature%2fx/f16/m 1.gguf",
+        "https://huggingface.co/org/tiny/blob/main/f16/m%201.gguf",
+        "https://hf.co/org/tiny/resolve/refs%2Fpr%2F3/f16/m%201.gguf?download=true",
+        "huggingface.co/org/tiny/resolve/refs/pr/3/f16/m%201.gguf#top",
+    ],
+)
+def test_an_address_is_read_as_by_the_hubs_client(bitlathe, hub, address):
+    (hub.remote / "f16").mkdir()
+    write_llama_gguf(hub.remote / "f16" / "m 1.gguf", layers=1)
+    bitlathe("inspect", address, env=hub.env)
+    uri = parse_hf_uri(address)
+    expected = ["download", uri.id, *[f"--repo-type={uri.type}"] * (uri.type != "model")]
+    expected += [f"--revision={uri.revision}"] * bool(uri.revision)
+    assert [call[1:] for call in hub.calls()] == [
+        [*expected, f"--include={uri.path_in_repo}", "--quiet"]
+    ]
+
+
+@pytest.mark.parametrize(("page", "folder"), [("", ""), ("/tree/main", ""), ("/tree/v2/a", "a")])
+def test_a_page_of_the_site_is_its_checkpoint(bitlathe, hub, checkpoint, page, folder):
+    shutil.copytree(checkpoint, hub.remote / folder, dirs_exist_ok=True)
+    bitlathe("quantize", f"https://huggingface.co/org/tiny{page}", "-o", hub.out, env=hub.env)
+    assert hub.fetched() == {file.name for file in checkpoint.iterdir()}
+
+
+@pytest.mark.parametrize("folder", ["org/tiny", "huggingface.co/org/tiny"])
+def test_a_folder_that_is_there_is_no_address(bitlathe, hub, checkpoint, folder):
+    shutil.copytree(checkpoint, hub.root / folder)
+    bitlathe("quantize", folder, "-o", hub.out, env=hub.env, cwd=hub.root)
+    assert hub.calls() == []
+
+
+@pytest.mark.parametrize(
     ("address", "status", "words"),
     [
         ("hf://org/absent", 1, "Repository not found"),
@@ -91,6 +131,12 @@ def test_a_gguf_file_brings_its_parts(bitlathe, hub):
         ("hf://tiny", 2, "hf://ORG/NAME"),
         ("hf://--help/tiny", 2, "hf://ORG/NAME"),
         ("hf://org/tiny/../m.gguf", 2, "hf://ORG/NAME"),
+        ("hf://org/tiny@", 2, "hf://ORG/NAME"),
+        ("https://huggingface.co/org", 2, "hf://ORG/NAME"),
+        ("https://huggingface.co/org/tiny/discussions/3", 2, "hf://ORG/NAME"),
+        ("https://huggingface.co/org/tiny/blob/main/%2E%2E/m.gguf", 2, "hf://ORG/NAME"),
+        ("https://example.com/org/tiny", 2, "hf://ORG/NAME"),
+        ("org/tiny-0.5B", 1, "write hf://org/tiny-0.5B"),
     ],
 )
 def test_a_wrong_address(bitlathe, hub, address, status, words):
