@@ -9,44 +9,19 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from family_case import relative_error
 from generated import TEXT, write_checkpoint
 from huggingface_hub import snapshot_download
 from safetensors.numpy import load_file, save_file
 
 IDS = np.random.default_rng(0).integers(0, 512, 48).tolist()
-ORIGINAL = {"original_max_position_embeddings": 128}
-YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4} | ORIGINAL
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-
-VARIANTS = {
-    "llama": ("llama", {}),
-    "llama, tied bf16 shards": (
-        "llama",
-        {"tie_word_embeddings": True, "dtype": "bfloat16", "shard_size": "40KB"},
-    ),
-    "llama, biases, wide heads": (
-        "llama",
-        {"attention_bias": True, "mlp_bias": True, "head_dim": 32, "dtype": "float16"},
-    ),
-    "llama, linear rope": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 3.0}}),
-    "llama 3": ("llama", {"rope_parameters": LLAMA3 | ORIGINAL | {"rope_theta": 500.0}}),
-    "mistral": ("mistral", {"head_dim": 8, "rms_norm_eps": 0.01}),
-    "qwen2": ("qwen2", {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}),
-    "qwen2, yarn": ("qwen2", {"rope_parameters": YARN}),
-    "qwen3": ("qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
-    "qwen3, yarn with a gain": ("qwen3", {"rope_parameters": YARN | {"attention_factor": 1.4}}),
-    "gpt2": ("gpt2", {}),
-    "gpt2, untied f16": ("gpt2", {"tie_word_embeddings": False, "n_inner": 70, "dtype": "float16"}),
-}
 
 
 def assert_same_logits(folder, converted, ids):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     with torch.no_grad():
         expected = model(torch.tensor([ids])).logits[0].numpy()
-    error = llama_cpp.logits(converted, ids) - expected
-    # Shifting all of a token's logits changes nothing, and GPT-2's lie around -100.
-    relative = error.std(axis=1).mean() / expected.std(axis=1).mean()
+    relative = relative_error(llama_cpp.logits(converted, ids), expected)
     # llama.cpp looks GELU up in a table of f16.
     assert relative < (1e-3 if model.config.model_type == "gpt2" else 2e-5)
 
@@ -101,14 +76,6 @@ def copy_of(saved, tmp_path):
     return lambda name, place="model": shutil.copytree(saved / name, tmp_path / place)
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_logits_are_those_of_transformers(bitlathe, tmp_path, out, variant):
-    family, settings = VARIANTS[variant]
-    folder = write_checkpoint(tmp_path / "model", family, **settings)
-    assert bitlathe("quantize", folder, "-o", out, "--scheme", "f32")["warnings"] == []
-    assert_same_logits(folder, out, IDS)
-
-
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "gpt2"])
 def test_missing_settings_get_the_defaults_of_transformers(converted, copy_of, out, family):
     folder = copy_of(family)
@@ -160,6 +127,51 @@ def test_a_tied_head_saved_twice_or_alone(bitlathe, converted, copy_of, out):
     assert_same_logits(folder, out, IDS)
 
 
+@pytest.mark.parametrize(
+    "extra",
+    [
+        "v_head.summary.weight",
+        "model.mm_projector.0.weight",
+        "model.layers.0.self_attn.q_proj.lora_A.default.weight",
+        "model.layers.0.self_attn.q_proj.bias",
+        "model.layers.2.mlp.up_proj.weight",
+    ],
+)
+def test_other_tensors_are_left_out_with_a_warning(bitlathe, converted, copy_of, out, extra):
+    folder = copy_of("llama")
+    expected = converted(folder)
+    edit_weights(folder, lambda weights: weights | {extra: np.ones(64, np.float32)})
+    (warning,) = bitlathe("quantize", folder, "-o", out, "--scheme", "f32")["warnings"]
+    assert f'left out "{extra}"' in warning
+    assert out.read_bytes() == expected
+
+
+def test_missing_biases_are_zero_as_in_transformers(bitlathe, copy_of, out):
+    folder = copy_of("qwen2")
+    edit_weights(folder, lambda w: {name: w[name] for name in w if "q_proj.bias" not in name})
+    (warning,) = bitlathe("quantize", folder, "-o", out, "--scheme", "f32")["warnings"]
+    assert 'lacks "model.layers.0.self_attn.q_proj.bias"' in warning
+    assert_same_logits(folder, out, IDS)
+
+
+def test_a_model_saved_without_a_head(bitlathe, refusal, copy_of, out):
+    folder = copy_of("llama")
+    edit_weights(folder, lambda w: {n.removeprefix("model."): w[n] for n in w if "head" not in n})
+    assert "lm_head.weight" in refusal(folder)
+    edit_config(folder, architectures=["LlamaModel"])
+    (warning,) = bitlathe("quantize", folder, "-o", out, "--scheme", "f32")["warnings"]
+    assert "no lm_head.weight" in warning
+    with torch.no_grad():
+        states = transformers.AutoModel.from_pretrained(folder)(torch.tensor([IDS]))[0][0].numpy()
+    assert relative_error(llama_cpp.embeddings(out, IDS).reshape(states.shape), states) < 2e-5
+
+
+def test_a_projector_needs_a_vision_tower(bitlathe, copy_of, out):
+    flags = ("-o", out, "--mmproj", out.with_name("mmproj.gguf"))
+    assert "no vision tower" in bitlathe.fails("quantize", copy_of("llama"), *flags, status=2)
+    assert list(out.parent.glob("*.gguf")) == []
+
+
 def test_a_file_stands_for_its_folder(converted, copy_of):
     folder = copy_of("shards", "mon modèle")
     expected = converted(folder)
@@ -201,24 +213,15 @@ def test_json_from_windows_and_unaligned_data(converted, copy_of):
 @pytest.mark.parametrize(
     ("family", "changes", "words"),
     [
-        ("llama", {"model_type": "gemma3"}, ["gemma3", "convert_hf_to_gguf.py"]),
+        ("llama", {"model_type": "mamba"}, ["mamba", "convert_hf_to_gguf.py"]),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, ["awq", "already quantized"]),
-        ("llama", {"hidden_act": "relu"}, ["hidden_act", "silu"]),
         ("llama", {"hidden_size": "64"}, ["config.json", "hidden_size", "whole number"]),
         ("llama", {"num_attention_heads": 0}, ["num_attention_heads", "at least 1"]),
         ("llama", {"num_key_value_heads": 3}, ["multiple of the 3"]),
         ("llama", {"num_hidden_layers": 10**9}, ["num_hidden_layers", "limit"]),
         ("llama", {"num_hidden_layers": 3}, ["no tensor", "model.layers.2."]),
-        ("llama", {"num_hidden_layers": 1}, ["model.layers.1.", "no part of"]),
         ("llama", {"intermediate_size": 128}, ["gate_proj", "[96, 64]", "[128, 64]"]),
         ("llama", {"vocab_size": 300}, ["only 300 tokens"]),
-        ("llama", {"partial_rotary_factor": 0.5}, ["partial_rotary_factor"]),
-        ("llama", {"rope_scaling": {"type": "longrope"}}, ["longrope"]),
-        ("llama", {"rope_scaling": YARN | {"beta_fast": 16}}, ["rope_scaling.beta_fast"]),
-        ("qwen2", {"rope_scaling": LLAMA3}, ["llama3"]),
-        ("qwen2", {"head_dim": 32}, ["heads of size 32"]),
-        ("qwen3", {"attention_bias": True}, ["attention_bias"]),
-        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, ["scale_attn_by_inverse_layer_idx"]),
         ("gpt2", {"tie_word_embeddings": False}, ["lm_head.weight"]),
     ],
 )

@@ -4,13 +4,20 @@
 #include <filesystem>
 #include <functional>
 
-#include "files/gguf/gguf.h"
+#include "models/open_model.h"
 
 namespace bitlathe {
 
-/// Tensors stay in the checkpoint's files until they are read. `fetch_weights` is called once the
-/// config and the tokenizer have been accepted, and before any weights are looked for.
-GgufModel read_checkpoint(const std::filesystem::path& folder,
-                          const std::function<void()>& fetch_weights = {});
+struct CheckpointRequest {
+  /// Whether to convert the vision tower too. Its tensors have the types to be written.
+  bool projector = false;
+  /// Called once the config and the tokenizer have been accepted, and before any weights are
+  /// looked for.
+  std::function<void()> fetch_weights = {};
+};
+
+/// Tensors stay in the checkpoint's files until they are read. All warnings are the text model's.
+LanguageModel read_checkpoint(const std::filesystem::path& folder,
+                              const CheckpointRequest& request = {});
 
 }  // namespace bitlathe

@@ -1,13 +1,15 @@
-// A checkpoint's config.json, checked against what llama.cpp can run.
+// A checkpoint's config.json, with the defaults that transformers gives it.
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <filesystem>
+#include <initializer_list>
 #include <string_view>
+#include <vector>
 
-#include "files/gguf/gguf.h"
 #include "files/io/json.h"
-#include "models/families.h"
+#include "models/family.h"
 
 namespace bitlathe {
 
@@ -16,41 +18,64 @@ inline constexpr std::string_view kConverterRoute =
     "convert it with llama.cpp's `convert_hf_to_gguf.py --outtype bf16`, then quantize that GGUF "
     "file with bitlathe";
 
-class ModelConfig {
+/// llama.cpp keeps sizes in 32 bits.
+inline constexpr std::size_t kLargestSize = INT32_MAX;
+
+/// A number above 0 that fits in a float.
+float positive(const Json& value);
+
+/// For a setting that llama.cpp would run as something else. `runs` is what it does run.
+[[noreturn]] void refuse_setting(const Json& setting, std::string_view runs);
+
+/// One object of a config, such as its text_config or vision_config.
+class Settings {
  public:
-  /// Refuses other families, and checkpoints that are already quantized.
-  explicit ModelConfig(const std::filesystem::path& folder);
+  /// `defaults` is JSON.
+  Settings(Json values, std::string_view defaults);
 
-  [[nodiscard]] const Family& family() const { return *family_; }
-  [[nodiscard]] std::size_t layers() const { return layers_; }
-  [[nodiscard]] std::size_t size_of(Dim dim) const;
-  /// The config's value, or the family's default if the key is missing.
+  /// The config's value, or the default if the key is missing.
   Json operator[](std::string_view key) const;
+  /// These go before the defaults that there are.
+  void add_defaults(std::string_view defaults);
 
-  /// Adds the architecture's keys, any tensor that is computed from the config, and warnings.
-  /// Refuses settings that llama.cpp would run as something else.
-  void describe_in(GgufModel& model) const;
+  /// A whole number from 1 to `most`.
+  [[nodiscard]] std::size_t size(std::string_view key, std::size_t most = kLargestSize) const;
+  /// `otherwise` if the value is null, or there is none.
+  [[nodiscard]] std::size_t size_or(std::string_view key, std::size_t otherwise) const;
+  /// False if the value is null, or there is none.
+  [[nodiscard]] bool flag(std::string_view key) const;
+
+  /// These refuse any other value. Null and missing values pass.
+  void require_flag(std::string_view key, bool value) const;
+  void require_number(std::string_view key, double value) const;
+  void require_text(std::string_view key, std::initializer_list<std::string_view> spellings) const;
+
+ protected:
+  Json values_;
+  /// Where token ids may be too.
+  Json outer_;
 
  private:
-  void check_settings(GgufModel& model) const;
-  void describe_rotation(GgufModel& model) const;
-  void describe_yarn(const Json& rope, GgufModel& model) const;
-  [[nodiscard]] StoredTensor llama3_frequencies(const Json& rope, double base) const;
-  [[nodiscard]] std::size_t original_positions(const Json& rope) const;
-  /// `name` within the architecture's keys.
-  [[nodiscard]] std::string key(std::string_view name) const;
+  std::vector<Json> defaults_;
+};
 
-  Json config_;
-  Json defaults_;
-  const Family* family_ = nullptr;
-  std::size_t layers_ = 0;
-  std::size_t vocabulary_ = 0;
-  std::size_t positions_ = 0;
-  std::size_t width_ = 0;
-  std::size_t feed_forward_ = 0;
-  std::size_t heads_ = 0;
-  std::size_t key_heads_ = 0;
-  std::size_t head_size_ = 0;
+/// The settings of the text model: text_config, or else the whole file.
+class ModelConfig : public Settings {
+ public:
+  /// Refuses unknown families.
+  explicit ModelConfig(const std::filesystem::path& folder);
+
+  [[nodiscard]] const std::filesystem::path& folder() const { return folder_; }
+  [[nodiscard]] const Family& family() const { return *family_; }
+  /// The whole file, without defaults.
+  [[nodiscard]] const Json& top() const { return outer_; }
+  /// That of the whole file.
+  [[nodiscard]] std::string_view model_type() const { return outer_["model_type"].text(); }
+  [[nodiscard]] std::size_t vocabulary_size() const;
+
+ private:
+  std::filesystem::path folder_;
+  const Family* family_;
 };
 
 }  // namespace bitlathe

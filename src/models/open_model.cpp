@@ -141,25 +141,25 @@ void check_suits_gguf(const ConversionOptions& options, std::string_view input) 
   }
 }
 
-GgufModel open_checkpoint(const fs::path& folder, const ConversionOptions& options,
-                          const std::function<void()>& fetch_weights = {}) {
-  if (!options.adapters.empty() || options.projector) {
-    fail(ErrorCode::Unsupported, "{} takes neither --lora nor --mmproj", folder.string());
+LanguageModel open_checkpoint(const fs::path& folder, const ConversionOptions& options,
+                              const std::function<void()>& fetch_weights = {}) {
+  if (!options.adapters.empty()) {
+    fail(ErrorCode::Unsupported, "{} takes no --lora", folder.string());
   }
-  return read_checkpoint(folder, fetch_weights);
+  return read_checkpoint(folder, {options.projector, fetch_weights});
 }
 
-GgufModel open_local(const fs::path& path, const ConversionOptions& options) {
+LanguageModel open_local(const fs::path& path, const ConversionOptions& options) {
   if (!is_folder(path)) {
     // Opening it first gives the plain message for a file that is not there.
     const bool is_gguf = InputFile(path).head(kGgufMagic.size()) == kGgufMagic;
     if (is_gguf || !is_checkpoint_file(path)) {
       check_suits_gguf(options, path.string());
-      return read_gguf(path);
+      return {read_gguf(path)};
     }
     const fs::path folder = path.has_parent_path() ? path.parent_path() : ".";
-    GgufModel model = open_checkpoint(folder, options);
-    check_among_weights(path, model);
+    LanguageModel model = open_checkpoint(folder, options);
+    check_among_weights(path, model.text);
     return model;
   }
   const std::vector<fs::path> files = files_ending_in(path, ".gguf");
@@ -185,16 +185,16 @@ fs::path resolve_input(std::string_view input, const Context& context) {
 LanguageModel open_language_model(std::string_view input, const ConversionOptions& options,
                                   const Context& context) {
   const std::optional<HubAddress> address = HubAddress::parse(input);
-  if (!address) return {open_local(input, options)};
+  if (!address) return open_local(input, options);
   HubFolder folder(*address, context);
   if (fs::path(address->file).has_filename() && !is_checkpoint_file(address->file)) {
     check_suits_gguf(options, input);
-    return {open_local(folder.fetch_named_file(), options)};
+    return open_local(folder.fetch_named_file(), options);
   }
   folder.fetch_description();
-  GgufModel model = open_checkpoint(folder.path(), options, [&] { folder.fetch_weights(); });
-  check_among_weights(address->file, model);
-  return {std::move(model)};
+  LanguageModel model = open_checkpoint(folder.path(), options, [&] { folder.fetch_weights(); });
+  check_among_weights(address->file, model.text);
+  return model;
 }
 
 GgufModel open_language_model(std::string_view input, const Context& context) {

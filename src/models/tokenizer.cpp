@@ -46,7 +46,7 @@ class TokenizerConverter {
         model_(model),
         settings_(json_if_present("tokenizer_config.json")),
         special_map_(json_if_present("special_tokens_map.json")),
-        vocabulary_(config.size_of(Dim::Tokens)) {}
+        vocabulary_(config.vocabulary_size()) {}
 
   void convert() {
     read_vocabulary();
@@ -109,7 +109,7 @@ class TokenizerConverter {
 
   /// Without a tokenizer.json, the Python class decides how text is split.
   [[nodiscard]] std::string_view splitter_of_class() const {
-    const std::string_view name = settings_["tokenizer_class"].text_or(config_.family().model_type);
+    const std::string_view name = settings_["tokenizer_class"].text_or(config_.model_type());
     const std::string lower = lower_case(name);
     if (!settings_["add_prefix_space"].flag_or(false)) {
       if (lower.starts_with("gpt2")) return "gpt-2";

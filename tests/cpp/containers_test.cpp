@@ -8,7 +8,7 @@
 #include "files/io/json.h"
 #include "files/io/limits.h"
 #include "files/safetensors/safetensors.h"
-#include "models/rearranged.h"
+#include "models/views.h"
 #include "support.h"
 
 namespace bitlathe::testing {
@@ -335,7 +335,7 @@ void expect_same_in_any_range(const StoredTensor& actual, const StoredTensor& ex
   }
 }
 
-TEST(Rearranged, AnyRangeOfATransposedMatrix) {
+TEST(Views, AnyRangeOfATransposedMatrix) {
   for (const std::size_t width : {1, 37, 2500}) {
     const auto cell = [](std::size_t row, std::size_t column) { return 41 * column + row; };
     const auto flipped = [&](std::size_t row, std::size_t column) { return cell(column, row); };
@@ -343,12 +343,13 @@ TEST(Rearranged, AnyRangeOfATransposedMatrix) {
   }
 }
 
-TEST(Rearranged, AnyRangeOfPairedRows) {
+TEST(Views, AnyRangeOfPairedRows) {
   const auto cell = [](std::size_t row, std::size_t column) { return 100 * row + column; };
   const auto paired = [&](std::size_t row, std::size_t column) {
     return cell(row / 6 * 6 + std::array{0, 3, 1, 4, 2, 5}[row % 6], column);
   };
-  expect_same_in_any_range(with_paired_rows(matrix_of(24, 13, cell), 6), matrix_of(24, 13, paired));
+  expect_same_in_any_range(interleaved(matrix_of(24, 13, cell), 0, {2, 3}),
+                           matrix_of(24, 13, paired));
 }
 
 }  // namespace

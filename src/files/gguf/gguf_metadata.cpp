@@ -165,6 +165,10 @@ void GgufMetadata::set_array(std::string_view key, std::span<const float> values
   put({std::string(key), GgufType::F32, values.size(), bytes_of(values)});
 }
 
+void GgufMetadata::set_flags(std::string_view key, const std::vector<bool>& values) {
+  put({std::string(key), GgufType::Bool, values.size(), {values.begin(), values.end()}});
+}
+
 void GgufMetadata::erase(std::string_view key) {
   std::erase_if(entries_, [&](const GgufEntry& entry) { return entry.key == key; });
 }

@@ -74,6 +74,7 @@ class GgufMetadata {
   void set_array(std::string_view key, std::span<const std::string_view> values);
   void set_array(std::string_view key, std::span<const std::int32_t> values);
   void set_array(std::string_view key, std::span<const float> values);
+  void set_flags(std::string_view key, const std::vector<bool>& values);
   void erase(std::string_view key);
 
  private:

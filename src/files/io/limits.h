@@ -50,6 +50,8 @@ inline constexpr std::size_t kJsonValues = 8'000'000;
 inline constexpr std::size_t kLayers = 512;
 /// Also the limit for the number of heads, and for their size.
 inline constexpr std::size_t kWidth = 1'048'576;
+/// In one layer, as in llama.cpp.
+inline constexpr std::size_t kExperts = 1024;
 inline constexpr std::size_t kChatTemplates = 100;
 inline constexpr std::size_t kVocabulary = 4'000'000;
 

@@ -1,5 +1,3 @@
-#include "models/rearranged.h"
-
 #include <hwy/highway.h>
 
 #include <algorithm>
@@ -11,23 +9,13 @@
 #include <vector>
 
 #include "codecs/codec.h"
+#include "core/fail.h"
 #include "core/sizes.h"
+#include "files/stored/decoded.h"
+#include "models/views.h"
 
 namespace bitlathe {
 namespace {
-
-/// Calls `piece(unit, skip, part)` for the parts of a range that lie in each unit of `unit_bytes`.
-template <class Piece>
-void for_each_unit(std::size_t offset, std::span<std::byte> out, std::size_t unit_bytes,
-                   const Piece& piece) {
-  while (!out.empty()) {
-    const std::size_t skip = offset % unit_bytes;
-    const std::size_t count = std::min(out.size(), unit_bytes - skip);
-    piece(offset / unit_bytes, skip, out.first(count));
-    offset += count;
-    out = out.subspan(count);
-  }
-}
 
 /// A square whose rows are 16 bytes. Every target has vectors that wide, so nothing is dispatched.
 template <std::size_t kBytes>
@@ -60,19 +48,19 @@ template <std::size_t kBytes>
 class Transposer {
  public:
   explicit Transposer(const StoredTensor& source)
-      : read_(source.read), height_(source.meta.shape()[0]), width_(source.meta.shape()[1]) {}
+      : read_(source.read),
+        height_(source.meta.shape().end()[-2]),
+        width_(source.meta.shape().back()) {}
 
   void operator()(std::size_t offset, std::span<std::byte> out) const {
-    const std::size_t row_bytes = height_ * kBytes;
-    const std::size_t first = offset / row_bytes;
-    const std::size_t count = divide_up(offset + out.size(), row_bytes) - first;
-    if (count * row_bytes == out.size()) {
-      read_columns(first, count, out.data());
-      return;
+    const std::size_t matrix_bytes = height_ * width_ * kBytes;
+    while (!out.empty()) {
+      const std::size_t within = offset % matrix_bytes;
+      const std::size_t size = std::min(out.size(), matrix_bytes - within);
+      read_in_matrix(offset - within, within, out.first(size));
+      offset += size;
+      out = out.subspan(size);
     }
-    std::vector<std::byte> rows(count * row_bytes);
-    read_columns(first, count, rows.data());
-    std::memcpy(out.data(), rows.data() + offset % row_bytes, out.size());
   }
 
  private:
@@ -81,14 +69,29 @@ class Transposer {
   /// Copying this many unwanted bytes costs about as much as one more read.
   static constexpr std::size_t kWorthSkipping = 4096;
 
-  void read_columns(std::size_t first, std::size_t count, std::byte* out) const {
+  /// `matrix` is the byte at which the matrix starts.
+  void read_in_matrix(std::size_t matrix, std::size_t offset, std::span<std::byte> out) const {
+    const std::size_t row_bytes = height_ * kBytes;
+    const std::size_t first = offset / row_bytes;
+    const std::size_t count = divide_up(offset + out.size(), row_bytes) - first;
+    if (count * row_bytes == out.size()) {
+      read_columns(matrix, first, count, out.data());
+      return;
+    }
+    std::vector<std::byte> rows(count * row_bytes);
+    read_columns(matrix, first, count, rows.data());
+    std::memcpy(out.data(), rows.data() + offset % row_bytes, out.size());
+  }
+
+  void read_columns(std::size_t matrix, std::size_t first, std::size_t count,
+                    std::byte* out) const {
     const bool skips = (width_ - count) * kBytes > kWorthSkipping;
     const std::size_t stride = (skips ? count : width_) * kBytes;
     const auto band =
         std::make_unique_for_overwrite<std::byte[]>(std::min(kBand, height_) * stride);
     for (std::size_t top = 0; top < height_; top += kBand) {
       const std::size_t rows = std::min(kBand, height_ - top);
-      const std::size_t start = (top * width_ + first) * kBytes;
+      const std::size_t start = matrix + (top * width_ + first) * kBytes;
       if (skips) {
         for (std::size_t row = 0; row < rows; ++row) {
           read_(start + row * width_ * kBytes, {&band[row * stride], stride});
@@ -128,41 +131,23 @@ class Transposer {
 
 }  // namespace
 
-StoredTensor with_paired_rows(StoredTensor source, std::size_t head_size) {
-  const std::size_t row_bytes = source.meta.byte_size() / source.meta.shape()[0];
-  source.read = [read = std::move(source.read), row_bytes, head_size](std::size_t offset,
-                                                                      std::span<std::byte> out) {
-    const std::size_t head_bytes = head_size * row_bytes;
-    std::vector<std::byte> halves;
-    for_each_unit(offset, out, head_bytes, [&](std::size_t head, std::size_t from, auto part) {
-      // The pairs that this part touches are one run of rows in each half of the head.
-      const std::size_t first_pair = from / (2 * row_bytes);
-      const std::size_t run =
-          (divide_up(from + part.size(), 2 * row_bytes) - first_pair) * row_bytes;
-      const std::size_t start = head * head_bytes + first_pair * row_bytes;
-      halves.resize(2 * run);
-      read(start, std::span(halves).first(run));
-      read(start + head_bytes / 2, std::span(halves).last(run));
-      for_each_unit(from, part, row_bytes, [&](std::size_t row, std::size_t skip, auto bytes) {
-        const std::size_t at = row % 2 * run + (row / 2 - first_pair) * row_bytes + skip;
-        std::memcpy(bytes.data(), &halves[at], bytes.size());
-      });
-    });
-  };
-  return source;
-}
-
-StoredTensor transposed(const StoredTensor& source) {
+StoredTensor transposed(StoredTensor source) {
   // Each range costs a read for every source row, so ranges are wide: about a million values.
   constexpr std::size_t kValuesPerRead = std::size_t{1} << 20;
-  const Shape shape = {source.meta.shape()[1], source.meta.shape()[0]};
+  Shape shape = source.meta.shape();
+  if (shape.size() < 2 || source.meta.numel() == 0) {
+    fail(ErrorCode::ShapeMismatch, "\"{}\" is no matrix, and cannot be transposed", source.name);
+  }
+  if (codec_of(source.meta.dtype()).kind != CodecKind::Float) source = as_f32(std::move(source));
   const std::size_t bytes = codec_of(source.meta.dtype()).block_bytes;
+  const std::size_t rows = shape.back();
+  std::swap(shape.end()[-2], shape.back());
   using Reader = StoredTensor::Reader;
   return {source.name, TensorMeta::from_shape(shape, source.meta.dtype()),
           bytes == 2   ? Reader(Transposer<2>(source))
           : bytes == 4 ? Reader(Transposer<4>(source))
                        : Reader(Transposer<8>(source)),
-          std::min(shape[0], divide_up(kValuesPerRead, shape[1]))};
+          std::min(rows, divide_up(kValuesPerRead, shape.back()))};
 }
 
 }  // namespace bitlathe

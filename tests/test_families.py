@@ -1,0 +1,100 @@
+"""Every family becomes a GGUF model that computes what transformers computes."""
+
+import json
+import runpy
+from pathlib import Path
+
+import llama_cpp
+import numpy as np
+import pytest
+import torch
+import transformers
+from family_case import change_config, relative_error
+from generated import TEXT
+
+FILES = [runpy.run_path(path) for path in sorted(Path(__file__).parent.glob("families/*.py"))]
+CASES = {name: case for file in FILES for name, case in file["CASES"].items()}
+assert len(CASES) == sum(len(file["CASES"]) for file in FILES), "two cases have one name"
+# Each is a model_type, settings beside its defaults, and words of the message.
+REFUSED = [row for file in FILES for row in file.get("REFUSED", [])]
+# The first case of each model_type is put through more.
+FIRST = {case.model_type: case for case in reversed(CASES.values())}
+TOWER_WARNING = "vision tower was left out"
+
+
+def assert_warnings(report, due):
+    warnings = report["warnings"]
+    assert len(warnings) == len(due), warnings
+    assert all(any(part in warning for warning in warnings) for part in due), warnings
+
+
+def check_projector(bitlathe, case, folder, model, out):
+    mmproj = out.with_name("mmproj.gguf")
+    report = bitlathe("quantize", folder, "-o", out, "--scheme", "f32", "--mmproj", mmproj)
+    assert_warnings(report, case.warnings)
+    image = np.random.default_rng(0).integers(0, 256, (*case.vision.image, 3), np.uint8)
+    expected = case.vision.features(model, image).numpy()
+    actual = llama_cpp.image_embeddings(mmproj, out, image)
+    assert actual.shape == expected.shape
+    assert np.linalg.norm(actual - expected) / np.linalg.norm(expected) < case.vision.tolerance
+
+
+def check_quantizing(bitlathe, folder, out, ids, expected):
+    text = out.with_name("text.txt")
+    text.write_text(TEXT * 8)
+    calibration = ("--calibration", text, "--tokens", 512)
+    # Random weights are touchy, and a token may change its experts. Unrelated logits give 1.4.
+    for scheme, flags, limit in (
+        ("q8_0", (), 0.15),
+        ("q4_k_m", (), 0.6),
+        ("q4_k_m", calibration, 0.6),
+    ):
+        bitlathe("quantize", folder, "-o", out, "--scheme", scheme, *flags)
+        assert relative_error(llama_cpp.logits(out, ids), expected) < limit, (scheme, flags)
+
+
+def drop_defaults(config, defaults):
+    for key in list(config):
+        if key.endswith("_config") and config[key] and getattr(defaults, key, None):
+            drop_defaults(config[key], getattr(defaults, key))
+        elif key != "model_type" and config[key] == getattr(defaults, key, "no default"):
+            del config[key]
+
+
+def check_defaults(bitlathe, case, folder, out):
+    """Published configs leave out what transformers assumes, which may rest on other settings."""
+    defaults = transformers.AutoConfig.for_model(case.model_type)
+    change_config(folder, lambda config: drop_defaults(config, defaults))
+    expected = case.load(folder)(torch.arange(case.tokens)[None]).logits[0].numpy()
+    bitlathe("quantize", folder, "-o", out, "--scheme", "f32")
+    assert relative_error(llama_cpp.logits(out, range(case.tokens)), expected) < case.tolerance
+
+
+@pytest.mark.parametrize("name", CASES)
+@torch.no_grad()
+def test_a_family_computes_what_transformers_does(bitlathe, tmp_path, name):
+    case = CASES[name]
+    folder, out = case.write(tmp_path / "model"), tmp_path / "out.gguf"
+    ids = np.random.default_rng(0).integers(1, 500, case.tokens).tolist()
+    model = case.load(folder)
+    expected = model(torch.tensor([ids])).logits[0].numpy()
+    if case.restyle:
+        case.restyle(folder)
+
+    report = bitlathe("quantize", folder, "-o", out, "--scheme", "f32")
+    assert_warnings(report, (*case.warnings, TOWER_WARNING) if case.vision else case.warnings)
+    assert relative_error(llama_cpp.logits(out, ids), expected) < case.tolerance
+    if case.vision:
+        check_projector(bitlathe, case, folder, model, out)
+    if case is FIRST[case.model_type]:
+        check_quantizing(bitlathe, folder, out, ids, expected)
+        check_defaults(bitlathe, case, folder, out)
+
+
+@pytest.mark.parametrize(("model_type", "settings", "words"), REFUSED)
+def test_a_config_is_refused_before_weights_are_needed(
+    bitlathe, tmp_path, model_type, settings, words
+):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type} | settings))
+    message = bitlathe.fails("quantize", tmp_path, "-o", tmp_path / "out.gguf")
+    assert all(word in message for word in words), message
