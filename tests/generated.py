@@ -90,13 +90,14 @@ def write_llama_gguf(
     architecture="llama",
     alignment=None,
     tensors_per_part=0,
+    settings=None,
     edit=None,
     seed=0,
 ):
     """Writes a model that llama.cpp runs, and returns its path (the first part's, if split).
 
     `dtype` is any type that the gguf package encodes. `edit` is given the dict of f32 arrays, to
-    change before they are written.
+    change before they are written. `settings` are further keys of the architecture.
     """
     tokens, merges = _vocabulary()
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=tensors_per_part)
@@ -113,7 +114,11 @@ def write_llama_gguf(
     writer.add_layer_norm_eps(1e-5)
     if experts:
         writer.add_expert_count(experts)
-        writer.add_expert_used_count(2)
+        settings = {"expert_used_count": 2} | (settings or {})
+    for key, value in (settings or {}).items():
+        kind = gguf.GGUFValueType.get_type(value)
+        kind = gguf.GGUFValueType.UINT32 if kind == gguf.GGUFValueType.INT32 else kind
+        writer.add_key_value(f"{architecture}.{key}", value, kind)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
     writer.add_token_list(tokens)

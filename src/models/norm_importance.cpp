@@ -6,7 +6,7 @@
 
 namespace bitlathe {
 
-NormImportance::NormImportance(const GgufModel& model) : roles_(model.tensors) {
+NormImportance::NormImportance(const GgufModel& model) : roles_(model) {
   for (const StoredTensor& tensor : model.tensors) tensors_[tensor.name] = &tensor;
 }
 

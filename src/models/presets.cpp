@@ -1,5 +1,7 @@
 #include "models/presets.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <array>
 #include <map>
@@ -9,6 +11,7 @@
 
 #include "codecs/codec.h"
 #include "core/text.h"
+#include "models/known_architectures.h"
 #include "models/roles.h"
 
 namespace bitlathe {
@@ -88,6 +91,7 @@ constexpr auto kRules = std::to_array<PresetRule>({
     {Output, "",        Always, Q6_K,  "output layer"},
 
     {Embedding, "iq3_xxs", Always, IQ3_S, "token embeddings"},
+    {Delicate,  "",        Always, Q8_0,  "small, and worth 8 bits"},
 
     {Value, "",                                       EightExperts,          Q8_0, "attention of an 8-expert model"},
     {Value, "q4_k_m q5_k_m",                          Favoured,              Q6_K, "attention values of a favoured layer"},
@@ -145,10 +149,6 @@ constexpr auto kSubstitutes = std::to_array<std::pair<DType, DType>>({
 });
 // clang-format on
 
-bool lists(std::string_view names, std::string_view name) {
-  return contains(" " + std::string(names) + " ", " " + std::string(name) + " ");
-}
-
 /// Why a tensor is never quantized; empty if it may be.
 std::string_view reason_to_keep(const StoredTensor& tensor, Role role) {
   if (tensor.meta.numel() <= tensor.meta.row_length()) return "not a matrix";
@@ -185,8 +185,8 @@ ModelFacts facts_of(const GgufMetadata& metadata) {
   const std::int64_t kv_heads = number(".attention.head_count_kv", heads);
   // llama.cpp tells a model's size from its layers. An 80-layer Llama without shared heads is 65B.
   const bool is_70b =
-      (layers == 80 && lists("llama llama-embed", architecture) && heads != kv_heads) ||
-      (layers == 80 && lists("qwen2 deci olmo", architecture)) ||
+      (layers == 80 && lists_word("llama llama-embed", architecture) && heads != kv_heads) ||
+      (layers == 80 && lists_word("qwen2 deci olmo", architecture)) ||
       (layers == 68 && architecture == "jais2");
   return {layers, experts,
           when(architecture == "falcon", Falcon) | when(experts == 8, EightExperts) |
@@ -197,12 +197,23 @@ PresetChoice choose(const Preset& preset, Role role, std::uint32_t traits) {
   if (codec_of(preset.base).kind == CodecKind::Block) {
     for (const PresetRule& rule : kRules) {
       if (rule.role == role && (rule.needs & ~traits) == 0 &&
-          (rule.presets.empty() || lists(rule.presets, preset.name))) {
+          (rule.presets.empty() || lists_word(rule.presets, preset.name))) {
         return {rule.dtype.value_or(preset.base), rule.reason};
       }
     }
   }
   return {preset.base, "the preset's main type"};
+}
+
+/// Where we depart from llama-quantize, for a tensor that no preset would improve.
+std::optional<PresetChoice> choice_to_leave(const StoredTensor& tensor, Role role) {
+  const DType stored = tensor.meta.dtype();
+  // Models are trained for this type, and its levels lie on no other type's grid.
+  if (stored == GgufMxfp4) return PresetChoice{stored, "already MXFP4, and copied bit for bit"};
+  // Such short or odd rows are usually no matrix product's, and other operators may need f32.
+  if (stored == F32 && role == Other && tensor.meta.row_length() % block_values(Q8_0) != 0)
+    return PresetChoice{stored, "fits no block, and llama.cpp may need it as f32"};
+  return std::nullopt;
 }
 
 }  // namespace
@@ -220,7 +231,7 @@ std::vector<PresetChoice> apply_preset(const Preset& preset, const GgufModel& mo
                                        bool has_importance) {
   const std::vector<StoredTensor>& tensors = model.tensors;
   const ModelFacts facts = facts_of(model.metadata);
-  const GgufRoles roles(tensors);
+  const GgufRoles roles(model);
   const auto is_value = [&](const StoredTensor& tensor) {
     return roles.role(tensor.name) == Value;
   };
@@ -250,9 +261,19 @@ std::vector<PresetChoice> apply_preset(const Preset& preset, const GgufModel& mo
       const std::int64_t place = facts.experts > 1 ? GgufRoles::layer(tensor.name) : seen[role]++;
       traits |= traits_of_place(place, facts.layers);
     }
-    choices[i] = choose(preset, role, traits);
+    choices[i] = choice_to_leave(tensor, role).value_or(choose(preset, role, traits));
   }
   return choices;
+}
+
+void warn_of_unknown_architecture(const Preset& preset, const GgufModel& model,
+                                  std::vector<std::string>& warnings) {
+  const std::optional<std::string> architecture = model.metadata.text("general.architecture");
+  if (!architecture || preset.base == F32 || GgufRoles(model).knows_architecture()) return;
+  warnings.push_back(fmt::format(
+      "bitlathe does not know the architecture \"{:.100}\", so it chose types by the tensors' "
+      "names; if llama.cpp needs one of them as floats, --override 'NAME=keep' copies it",
+      *architecture));
 }
 
 DType fitting_type(DType wanted, std::size_t row_length) {

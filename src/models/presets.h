@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -38,6 +39,10 @@ struct PresetChoice {
 /// One choice for each of the model's tensors, before any fallback for rows that do not fit.
 std::vector<PresetChoice> apply_preset(const Preset& preset, const GgufModel& model,
                                        bool has_importance);
+
+/// A new architecture may have tensors that must stay floats, under names that no rule has.
+void warn_of_unknown_architecture(const Preset& preset, const GgufModel& model,
+                                  std::vector<std::string>& warnings);
 
 /// `wanted` if rows of this length fit its blocks, else llama.cpp's substitute for it, else F16.
 DType fitting_type(DType wanted, std::size_t row_length);

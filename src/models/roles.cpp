@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/text.h"
+#include "models/known_architectures.h"
 
 namespace bitlathe {
 namespace {
@@ -21,26 +22,64 @@ struct RolePart {
 // clang-format off
 /// The first part that a name holds gives its role.
 constexpr auto kRoleParts = std::to_array<RolePart>({
-    {"attn_qkv.weight",    Role::Value, "attn_norm"},
-    {"attn_kv_b.weight",   Role::Value},
-    {"attn_v.weight",      Role::Value, "attn_norm"},
-    {"attn_k.weight",      Role::Key,   "attn_norm"},
-    {"attn_q.weight",      Role::Query, "attn_norm"},
-    {"attn_output.weight", Role::AttentionOutput},
-    {"ffn_up",             Role::Up,    "ffn_norm"},
-    {"ffn_gate",           Role::Gate,  "ffn_norm"},
-    {"ffn_down",           Role::Down},
+    {"attn_qkv.weight",      Role::Value, "attn_norm"},
+    {"attn_qkv_gate.weight", Role::Value, "attn_norm"},
+    {"attn_kv_b.weight",     Role::Value},
+    {"attn_v.weight",        Role::Value, "attn_norm"},
+    {"attn_k.weight",        Role::Key,   "attn_norm"},
+    {"attn_q.weight",        Role::Query, "attn_norm"},
+    {"attn_output.weight",   Role::AttentionOutput},
+    {"ffn_up",               Role::Up,    "ffn_norm"},
+    {"ffn_gate",             Role::Gate,  "ffn_norm"},
+    {"ffn_down",             Role::Down},
 });
 
-constexpr auto kSensitiveParts = std::to_array<std::string_view>({
-    "_norm.weight", "ffn_gate_inp.weight", "altup", "laurel", "per_layer_model_proj", "ssm_conv1d",
-    "shortconv.conv.weight", "attn_rel_b.weight",
-    "time_mix_first.weight", "time_mix_w0.weight", "time_mix_w1.weight", "time_mix_w2.weight",
-    "time_mix_v0.weight", "time_mix_v1.weight", "time_mix_v2.weight", "time_mix_a0.weight",
-    "time_mix_a1.weight", "time_mix_a2.weight", "time_mix_g1.weight", "time_mix_g2.weight",
-    "time_mix_decay_w1.weight", "time_mix_decay_w2.weight", "time_mix_lerp_fused.weight",
-    ".position_embd", "sam.pos_embd", "sam.neck.", "sam.net_", ".rel_pos", ".patch_embd",
-    ".patch_merger",
+struct SpecialParts {
+  /// Names with spaces between, or one of the two words below.
+  std::string_view architectures;
+  Role role;
+  /// With spaces between. A part that starts with ^ must start the name.
+  std::string_view parts;
+};
+
+constexpr std::string_view kEvery = "every";
+constexpr std::string_view kUnknown = "unknown";
+
+/// These come before kRoleParts, and the first row that matches decides.
+constexpr auto kSpecialParts = std::to_array<SpecialParts>({
+    // Norms, routers and gates, and tables of positions.
+    {kEvery, Role::Sensitive,
+     "_norm.weight ffn_gate_inp.weight ffn_gate_tid2eid.weight engram_gate.weight altup laurel "
+     "per_layer_model_proj indexer.k_proj.weight indexer.q_proj.weight ^position_embd.weight "
+     "^token_types.weight attn_rel_b.weight"},
+    // Convolutions.
+    {kEvery, Role::Sensitive, "ssm_conv1d shortconv.conv.weight conv2d_spatial.weight conv_dw"},
+    // RWKV's mixers.
+    {kEvery, Role::Sensitive,
+     "time_mix_first.weight time_mix_w0.weight time_mix_w1.weight time_mix_w2.weight "
+     "time_mix_v0.weight time_mix_v1.weight time_mix_v2.weight time_mix_a0.weight "
+     "time_mix_a1.weight time_mix_a2.weight time_mix_g1.weight time_mix_g2.weight "
+     "time_mix_decay_w1.weight time_mix_decay_w2.weight time_mix_lerp_fused.weight"},
+    // Towers for images and sound.
+    {kEvery, Role::Sensitive,
+     ".position_embd sam.pos_embd sam.neck. sam.net_ .rel_pos .patch_embd .patch_merger "
+     "^a.conv1d. ^a.gen.wav.quant. a.rvq.codebook mm.a.code_embd"},
+
+    {"glm5-next kimi-k31", Role::Sensitive, "indexer.attn_q_b indexer.attn_k indexer.proj"},
+    {"glm5-next metis16 xing4_0", Role::Sensitive, "hc_"},
+    {"glm5-next", Role::Sensitive,
+     "indexer_compressor_gate indexer_compressor_ape ssm_f_a.weight ssm_f_b.weight ssm_g_a.weight "
+     "ssm_g_b.weight ssm_beta.weight attn_kv_a_mqa.weight attn_k_b.weight attn_v_b.weight"},
+    {"glm5-next", Role::Delicate, "attn_q_a attn_q_b nextn.eh_proj"},
+    {"inkling2 inkling2_loop", Role::Sensitive,
+     "_conv.weight _clip.weight _res_query.weight attn_rel_bias.weight .loop_"},
+    {"limite", Role::Sensitive, "attn_gate.weight attn_ve_gate.weight mudd_"},
+    {"metis16", Role::Sensitive, "^depth_mem_ ^cont_ stream_embd attn_pass_lora ffn_exp_embd"},
+    {"muse-spark", Role::Delicate, "ffn_latent attn_gate.weight"},
+    {"vllm-decision2", Role::Sensitive, "^decision."},
+    {"zaya1", Role::Sensitive, "ffn_router_ cca_conv_grp"},
+    // The kinds that new architectures keep adding to the rows above.
+    {kUnknown, Role::Sensitive, "conv hc_ indexer router"},
 });
 
 /// Besides those that end in "_proj" or "_lin".
@@ -51,9 +90,10 @@ constexpr auto kLinearModules = std::to_array<std::string_view>({
 });
 // clang-format on
 
-bool is_sensitive(std::string_view name) {
-  return name == "position_embd.weight" || name == "token_types.weight" ||
-         std::ranges::any_of(kSensitiveParts, [&](auto part) { return contains(name, part); });
+bool holds_any_part(std::string_view name, std::string_view parts) {
+  return std::ranges::any_of(split(parts, ' '), [&](std::string_view part) {
+    return part.starts_with('^') ? name.starts_with(part.substr(1)) : contains(name, part);
+  });
 }
 
 }  // namespace
@@ -68,12 +108,19 @@ LayeredName::LayeredName(std::string_view name) : head(name) {
   }
 }
 
-GgufRoles::GgufRoles(std::span<const StoredTensor> tensors)
-    : is_tied_(std::ranges::count(tensors, kOutputName, &StoredTensor::name) == 0) {}
+GgufRoles::GgufRoles(const GgufModel& model)
+    : architecture_(model.metadata.text("general.architecture").value_or("")),
+      knows_architecture_(lists_word(kKnownArchitectures, architecture_)),
+      is_tied_(std::ranges::count(model.tensors, kOutputName, &StoredTensor::name) == 0) {}
 
 Role GgufRoles::role(std::string_view name) const {
   if (!name.ends_with("weight")) return Role::NotAWeight;
-  if (is_sensitive(name)) return Role::Sensitive;
+  for (const SpecialParts& row : kSpecialParts) {
+    const bool applies = row.architectures == kEvery ||
+                         (knows_architecture_ ? lists_word(row.architectures, architecture_)
+                                              : row.architectures == kUnknown);
+    if (applies && holds_any_part(name, row.parts)) return row.role;
+  }
   if (name == kOutputName) return Role::Output;
   if (is_token_table(name) || name == "per_layer_token_embd.weight")
     return is_tied_ ? Role::Output : Role::Embedding;

@@ -3,11 +3,10 @@
 #pragma once
 
 #include <optional>
-#include <span>
 #include <string>
 #include <string_view>
 
-#include "files/stored/stored_tensor.h"
+#include "files/gguf/gguf.h"
 
 namespace bitlathe {
 
@@ -25,6 +24,8 @@ enum class Role {
   /// A matrix that is small and sensitive, or that llama.cpp can only use as floats: a router, a
   /// convolution's kernel, a table of positions.
   Sensitive,
+  /// A small matrix that llama.cpp's presets give 8 bits.
+  Delicate,
   /// A bias, or whatever else a model does not multiply by.
   NotAWeight,
   Other,
@@ -43,7 +44,10 @@ struct LayeredName {
 /// The roles of the tensors of one GGUF model.
 class GgufRoles {
  public:
-  explicit GgufRoles(std::span<const StoredTensor> tensors);
+  explicit GgufRoles(const GgufModel& model);
+
+  /// If not, tensors that llama.cpp can only use as floats are told by their likeness to others.
+  [[nodiscard]] bool knows_architecture() const { return knows_architecture_; }
 
   /// An embedding that is also the output layer has the role Output.
   [[nodiscard]] Role role(std::string_view name) const;
@@ -56,6 +60,8 @@ class GgufRoles {
   static bool is_token_table(std::string_view name);
 
  private:
+  std::string architecture_;
+  bool knows_architecture_;
   bool is_tied_;
 };
 

@@ -150,6 +150,7 @@ Plan plan_gguf(const GgufModel& model, const GgufRecipe& recipe, const Imatrix* 
   std::ranges::move(recipe.overrides.warn_of_unused(quantizable),
                     std::back_inserter(plan.warnings));
   warn_of_requantizing(plan);
+  warn_of_unknown_architecture(preset, model, plan.warnings);
   if (imatrix != nullptr) {
     attach_importance(*imatrix, plan);
     if (imatrix->unreached_experts() != 0) {

@@ -39,7 +39,9 @@ SizeTarget::SizeTarget(std::string_view size, const GgufModel& model, const Gguf
   const std::vector<PresetChoice> choices = apply_preset(*recipe_.preset, model, true);
   for (std::size_t i = 0; i < choices.size(); ++i) {
     const StoredTensor& tensor = model.tensors[i];
-    if (!choices[i].dtype || recipe_.overrides.find(tensor.name) != nullptr) continue;
+    if (choices[i].dtype.value_or(DType::F32) == DType::F32 ||
+        recipe_.overrides.find(tensor.name) != nullptr)
+      continue;
     PlannedTensor& planned = smallest_.tensors[i];
     DType least = lossless_type(i);
     // Measuring a type's loss takes a changed copy of the tensor, in the type that it has.
