@@ -191,5 +191,25 @@ TEST_P(Blocks, OnlyTheProportionsOfImportanceMatter) {
 INSTANTIATE_TEST_SUITE_P(, Blocks, ::testing::ValuesIn(block_types()),
                          ::testing::PrintToStringParamName());
 
+TEST(ReadOnlyBlocks, DecodeAnyBytesAsGgmlDoes) {
+  using enum DType;
+  for (const DType dtype : {Q1_0, Q2_0, GgufMxfp4, GgufNvfp4, F8_E4M3}) {
+    const Codec& codec = codec_of(dtype);
+    const auto type = static_cast<ggml_type>(*codec.gguf_type);
+    ASSERT_EQ(codec.row_bytes(kValues), ggml_row_size(type, kValues)) << dtype;
+    std::mt19937 random(4);
+    ByteVector bytes(codec.row_bytes(kValues));
+    // ggml decodes MXFP4's NaN scale, 255, as a number, though it refuses files that have one.
+    for (std::byte& byte : bytes) byte = static_cast<std::byte>(random() % 255);
+    Floats ours(kValues);
+    Floats theirs(kValues);
+    codec.decode(bytes.data(), ours);
+    ggml_get_type_traits(type)->to_float(bytes.data(), theirs.data(), kValues);
+    EXPECT_TRUE(std::ranges::equal(ours, theirs, [](float a, float b) {
+      return a == b || (std::isnan(a) && std::isnan(b));
+    })) << dtype;
+  }
+}
+
 }  // namespace
 }  // namespace bitlathe::testing

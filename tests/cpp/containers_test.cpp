@@ -302,6 +302,24 @@ TEST(Json, GivesValuesAndNamesTheirPlace) {
   EXPECT_THAT([] { Json::parse("{\n\"a\": 1,\n}", "f"); }, fails_with(BadFile, "line 3"));
 }
 
+TEST(Json, TakesNonFiniteNumbersAsPythonWritesThem) {
+  const Json top = Json::parse(
+      R"({"NaN\" null": "Infinity\\", "a": [null, -Infinity, -1, NaN, null, Infinity],
+          "b": {"__float__": "Infinity"}})",
+      "f");
+  EXPECT_EQ(top["NaN\" null"].text(), "Infinity\\");
+  const std::vector<Json> items = top["a"].items();
+  EXPECT_FALSE(items[0] || items[4]);
+  EXPECT_EQ(items[1].any_number(), -INFINITY);
+  EXPECT_EQ(items[2].number(), -1);
+  EXPECT_TRUE(std::isnan(items[3].any_number()));
+  EXPECT_EQ(items[5].any_number(), INFINITY);
+  EXPECT_EQ(top["b"].any_number(), INFINITY);
+  EXPECT_THAT([&] { return items[3].number(); }, fails_with(BadFile, "\"a[3]\" is NaN; a finite"));
+  for (const char* text : {"[-NaN]", "[Infinite]", "[NaNNaN]", "{NaN: 1}", "[nan]"})
+    EXPECT_THAT([&] { Json::parse(text, "f"); }, fails_with(BadFile, "not valid")) << text;
+}
+
 TEST(Json, Limits) {
   const auto nested = [](std::size_t depth) {
     return std::string(depth, '[') + std::string(depth, ']');
