@@ -40,11 +40,13 @@ target_compile_definitions(bitlathe_internals INTERFACE
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.cpp)
 list(FILTER library_sources EXCLUDE REGEX "/src/[a-z]+/onnx(/|_session)")  # see optional.cmake
+list(FILTER library_sources EXCLUDE REGEX "/src/runtimes/llama_module")  # see llama.cmake
 add_library(bitlathe STATIC ${library_sources})
 add_library(bitlathe::bitlathe ALIAS bitlathe)
 target_compile_features(bitlathe PUBLIC cxx_std_20)
 target_include_directories(bitlathe PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-target_link_libraries(bitlathe PRIVATE $<BUILD_INTERFACE:bitlathe_internals> fmt::fmt hwy::hwy TBB::tbb ZLIB::ZLIB)
+target_link_libraries(bitlathe PRIVATE $<BUILD_INTERFACE:bitlathe_internals> fmt::fmt hwy::hwy TBB::tbb ZLIB::ZLIB
+  ${CMAKE_DL_LIBS})
 include(cmake/families.cmake)
 include(cmake/optional.cmake)
 include(cmake/llama.cmake)
@@ -63,6 +65,9 @@ set_target_properties(bitlathe_cli PROPERTIES OUTPUT_NAME bitlathe)
 target_link_libraries(bitlathe_cli PRIVATE bitlathe bitlathe_internals CLI11::CLI11)
 # Parsing arguments needs no speed, and CLI11 is slow to optimise.
 target_compile_options(bitlathe_cli PRIVATE -O1)
+if(TARGET bitlathe_llama)
+  add_dependencies(bitlathe_cli bitlathe_llama)
+endif()
 
 include(cmake/install.cmake)
 
@@ -73,7 +78,7 @@ endif()
 if(BITLATHE_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)
-  if(NOT CMAKE_CROSSCOMPILING)
+  if(BITLATHE_LIBLLAMA AND NOT CMAKE_CROSSCOMPILING)
     add_subdirectory(bench)
   endif()
 endif()

@@ -1,5 +1,4 @@
 find_package(benchmark CONFIG REQUIRED)
-find_package(ggml CONFIG REQUIRED)
 
 # Each NAME.cpp here is the program bench_NAME, which a Python module beside it drives.
 add_custom_target(benchmarks)
@@ -7,8 +6,8 @@ file(GLOB programs CONFIGURE_DEPENDS *.cpp)
 foreach(source IN LISTS programs)
   cmake_path(GET source STEM name)
   add_executable(bench_${name} EXCLUDE_FROM_ALL ${source})
-  target_link_libraries(bench_${name} PRIVATE
-    bitlathe bitlathe_internals benchmark::benchmark ggml::ggml-base)
+  target_link_libraries(bench_${name} PRIVATE bitlathe bitlathe_internals benchmark::benchmark)
+  bitlathe_link_llama(bench_${name} ggml-base)
   add_dependencies(benchmarks bench_${name})
 endforeach()
-target_link_libraries(bench_products PRIVATE ggml::ggml-cpu)
+bitlathe_link_llama(bench_products ggml-cpu)

@@ -4,6 +4,17 @@ include(GNUInstallDirs)
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/bitlathe)
 set_target_properties(bitlathe_cli PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+if(TARGET bitlathe_llama)
+  # The run paths through which the command, and programs that link the library, find the module.
+  set(module_folder ${CMAKE_INSTALL_LIBDIR}/bitlathe)
+  file(RELATIVE_PATH from_command ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR}/bitlathe)
+  set_property(TARGET bitlathe_cli APPEND PROPERTY INSTALL_RPATH $ORIGIN $ORIGIN/${from_command})
+  # Otherwise CMake pads the built command's path with empty entries, which mean the current folder.
+  set_target_properties(bitlathe_cli PROPERTIES BUILD_WITH_INSTALL_RPATH ON)
+  target_link_options(bitlathe INTERFACE
+    $<INSTALL_INTERFACE:LINKER:-rpath,$<INSTALL_PREFIX>/${module_folder}>)
+  install(TARGETS bitlathe_llama DESTINATION ${module_folder})
+endif()
 install(TARGETS bitlathe_cli)
 install(TARGETS bitlathe EXPORT bitlathe-targets INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(DIRECTORY include/bitlathe TYPE INCLUDE)

@@ -1,16 +1,15 @@
 # Each of these is used if it is wanted and found. Without it, the one file that calls it reports
 # what is missing when it is needed.
 option(BITLATHE_WITH_LAPACK "Round with error feedback, if LAPACK is found" ON)
-option(BITLATHE_WITH_LLAMA "Run language models, if llama.cpp is found" ON)
 option(BITLATHE_WITH_ONNX "Quantize ONNX models, if ONNX and ONNX Runtime are found" ON)
 
-# These three files have stand-ins for what is missing, so each is compiled on its own. The Python
+# These two files have stand-ins for what is missing, so each is compiled on its own. The Python
 # module replaces the first with its own copy.
 set_source_files_properties(src/commands/onnx_absent.cpp src/rounding/blas.cpp
-  src/runtimes/llama_model.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 if(BITLATHE_WITH_LAPACK)
-  # llama.cpp may bring MKL, and a second BLAS in the process would take over its products.
+  # conda-forge's llama.cpp may bring MKL, which FindLAPACK would link in several parts.
   find_library(BITLATHE_MKL_LIBRARY mkl_rt)
   if(BITLATHE_MKL_LIBRARY)
     set(LAPACK_LIBRARIES ${BITLATHE_MKL_LIBRARY})
@@ -21,19 +20,6 @@ if(BITLATHE_WITH_LAPACK)
     target_link_libraries(bitlathe PRIVATE ${LAPACK_LIBRARIES})
     set_source_files_properties(src/rounding/blas.cpp PROPERTIES
       COMPILE_DEFINITIONS BITLATHE_HAVE_LAPACK)
-  endif()
-endif()
-
-if(BITLATHE_WITH_LLAMA)
-  # By path, so that an installed bitlathe does not have to find them again.
-  find_path(BITLATHE_LLAMA_HEADERS llama-cpp.h)
-  find_library(BITLATHE_LLAMA_LIBRARY llama)
-  find_library(BITLATHE_GGML_LIBRARY ggml-base)
-  if(BITLATHE_LLAMA_HEADERS AND BITLATHE_LLAMA_LIBRARY AND BITLATHE_GGML_LIBRARY)
-    target_link_libraries(bitlathe PRIVATE ${BITLATHE_LLAMA_LIBRARY} ${BITLATHE_GGML_LIBRARY})
-    set_source_files_properties(src/runtimes/llama_model.cpp PROPERTIES
-      COMPILE_DEFINITIONS BITLATHE_HAVE_LLAMA INCLUDE_DIRECTORIES ${BITLATHE_LLAMA_HEADERS})
-    list(APPEND bitlathe_runtimes llama.cpp)
   endif()
 endif()
 
@@ -48,7 +34,8 @@ if(BITLATHE_WITH_ONNX)
     file(GLOB_RECURSE onnx_sources CONFIGURE_DEPENDS src/*.cpp)
     list(FILTER onnx_sources INCLUDE REGEX "/src/[a-z]+/onnx/")
     target_sources(bitlathe PRIVATE ${onnx_sources} src/runtimes/onnx_session.cpp)
-    # By path again, and so that only the files which include these headers get their definitions.
+    # By path, so that an installed bitlathe does not have to find them again, and only the files
+    # which include these headers get their definitions.
     target_link_libraries(bitlathe PRIVATE ${BITLATHE_ORT_LIBRARY})
     foreach(library ONNX::onnx ONNX::onnx_proto protobuf::libprotobuf
                     absl::log_internal_check_op absl::log_internal_message absl::log_internal_nullguard)

@@ -1,3 +1,13 @@
+if(BITLATHE_SANITIZE)
+  add_executable(bitlathe_fuzzer fuzz/fuzzer.cpp)
+  target_link_libraries(bitlathe_fuzzer PRIVATE bitlathe bitlathe_internals)
+  target_link_options(bitlathe_fuzzer PRIVATE -fsanitize=fuzzer)
+endif()
+
+if(NOT BITLATHE_LIBLLAMA AND NOT CMAKE_CROSSCOMPILING)
+  message(STATUS "The tests are left out until llama.cpp, their oracle, is installed")
+  return()
+endif()
 find_package(GTest CONFIG REQUIRED)
 
 file(GLOB test_sources CONFIGURE_DEPENDS cpp/*.cpp)
@@ -16,23 +26,14 @@ if(CMAKE_CROSSCOMPILING)
   return()
 endif()
 
-find_package(ggml CONFIG REQUIRED)
-target_link_libraries(bitlathe_tests PRIVATE ggml::ggml-base)
+bitlathe_link_llama(bitlathe_tests ggml-base)
 
-if(BITLATHE_LIBLLAMA)
-  add_executable(llama_oracle llama_oracle.cpp)
-  bitlathe_link_llama(llama_oracle llama mtmd ggml-base)
-  target_compile_options(llama_oracle PRIVATE -O1)
-endif()
+add_executable(llama_oracle llama_oracle.cpp)
+bitlathe_link_llama(llama_oracle llama mtmd ggml-base)
+target_compile_options(llama_oracle PRIVATE -O1)
 
 add_library(faults MODULE faults.cpp)
 
 add_executable(tensor_tool tensor_tool.cpp)
 target_link_libraries(tensor_tool PRIVATE bitlathe)
 target_compile_options(tensor_tool PRIVATE -O0)
-
-if(BITLATHE_SANITIZE)
-  add_executable(bitlathe_fuzzer fuzz/fuzzer.cpp)
-  target_link_libraries(bitlathe_fuzzer PRIVATE bitlathe bitlathe_internals)
-  target_link_options(bitlathe_fuzzer PRIVATE -fsanitize=fuzzer)
-endif()

@@ -100,7 +100,7 @@ def test_calibration_loses_less_than_stock_at_its_size(
     report, ours = calibrated(model, "--scheme", scheme)
     stock = tmp_path / "stock.gguf"
     imatrix = stock_imatrix(model, text, tmp_path / "imatrix.gguf")
-    llama_cpp.run("llama-quantize", "--imatrix", imatrix, model, stock, scheme)
+    llama_cpp.quantize(model, stock, scheme, imatrix)
     assert ours.stat().st_size <= stock.stat().st_size
     our_loss, stock_loss = (
         stock_comparison(model, f, unseen)("Mean +KLD")[0] for f in (ours, stock)
@@ -116,8 +116,10 @@ def test_calibration_loses_less_than_stock_at_its_size(
 
 
 def test_compare_agrees_with_llama_perplexity(bitlathe, model, unseen, tmp_path):
-    quantized = tmp_path / "q3.gguf"
-    bitlathe("quantize", model, "-o", quantized, "--scheme", "q3_k_s")
+    blocks, quantized = tmp_path / "q3.gguf", tmp_path / "widened.gguf"
+    bitlathe("quantize", model, "-o", blocks, "--scheme", "q3_k_s")
+    # That program multiplies in float where our llama.cpp rounds activations, so both get floats.
+    bitlathe("dequantize", blocks, "-o", quantized)
     ours = bitlathe("compare", model, quantized, "--data", unseen, "--tokens", 1024)
     stock = stock_comparison(model, quantized, unseen)
     expected = {

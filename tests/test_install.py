@@ -1,5 +1,6 @@
 """The installed package, used from a project outside the tree: the examples and the docs' code."""
 
+import json
 import re
 import shutil
 import subprocess
@@ -7,9 +8,20 @@ import subprocess
 import numpy as np
 import pytest
 from conftest import BUILD
+from generated import write_llama_gguf
 from safetensors.numpy import save_file
 
 ROOT = BUILD.parent.parent
+RUNS_A_MODEL = """#include <bitlathe/commands.h>
+int main() {
+  bitlathe::QuantizeFileOptions options;
+  options.input = "m.gguf";
+  options.output = "q.gguf";
+  options.calibration = "auto";
+  options.tokens = 512;
+  bitlathe::quantize_file(options);
+}
+"""
 
 
 def run(*command, **options):
@@ -43,6 +55,8 @@ def test_a_project_finds_the_package_and_runs_the_examples(prefix, tmp_path):
     project = shutil.copytree(ROOT / "examples", tmp_path / "project")
     program, promised = docs_program(sorted((prefix / "include" / "bitlathe").iterdir()))
     (project / "docs.cpp").write_text(program)
+    model = write_llama_gguf(tmp_path / "m.gguf", width=64, hidden=64)
+    (project / "runs_a_model.cpp").write_text(RUNS_A_MODEL)
     build = tmp_path / "build"
     flags = "-DCMAKE_CXX_FLAGS=-Wall -Wextra -Werror"
     run("cmake", "-GNinja", "-S", project, "-B", build, f"-DCMAKE_PREFIX_PATH={prefix}", flags)
@@ -51,6 +65,7 @@ def test_a_project_finds_the_package_and_runs_the_examples(prefix, tmp_path):
         source.stem: run(build / source.stem, cwd=tmp_path) for source in project.glob("*.cpp")
     }
 
+    assert (tmp_path / "q.gguf").stat().st_size < model.stat().st_size
     assert printed["docs"].splitlines() == promised
     decibels = dict(re.findall(r"(\S+): (\S+) dB", printed["compare_schemes"]))
     assert float(decibels["int8,channel"]) > float(decibels["int8"]) > float(decibels["q4_k"]) > 20
@@ -75,3 +90,12 @@ def test_the_installed_command_runs_the_docs_commands(prefix, tmp_path):
         "bash", "-ec", script, cwd=tmp_path, env={"PATH": f"{prefix}/bin"}, executable="/bin/bash"
     )
     assert printed.count("Summary") == len(re.findall("^bitlathe", script, re.MULTILINE))
+
+
+def test_the_installed_command_finds_llama_cpp(prefix, tmp_path):
+    model = write_llama_gguf(tmp_path / "m.gguf", width=64, hidden=64)
+    flags = ("--calibration", "auto", "--tokens", "512", "--json")
+    printed = run(
+        prefix / "bin/bitlathe", "quantize", model, "-o", tmp_path / "q.gguf", *flags, env={}
+    )
+    assert json.loads(printed)["calibration_tokens"] == 512

@@ -2,11 +2,13 @@
 
 #include <fmt/format.h>
 #include <malloc.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <charconv>
 #include <cmath>
+#include <cstdint>
 #include <fstream>
 #include <utility>
 
@@ -33,6 +35,11 @@ std::size_t physical_memory_bytes() {
 }
 
 void release_freed_memory() { ::malloc_trim(0); }
+
+void release_mapped_pages(void* start, std::size_t bytes) {
+  const std::size_t lead = reinterpret_cast<std::uintptr_t>(start) % page_bytes();
+  ::madvise(static_cast<char*>(start) - lead, lead + bytes, MADV_DONTNEED);
+}
 
 Quantity parse_quantity(std::string_view text, std::string_view what) {
   double number = 0;

@@ -11,6 +11,8 @@ std::size_t resident_bytes();
 std::size_t physical_memory_bytes();
 /// Has the allocator give back what it keeps for reuse, which would count against a limit.
 void release_freed_memory();
+/// For a range of a mapped file. Its pages stay in the system's cache, and return when touched.
+void release_mapped_pages(void* start, std::size_t bytes);
 
 /// A number, and what follows it in lower case: "4.2bpw".
 struct Quantity {

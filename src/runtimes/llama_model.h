@@ -32,7 +32,7 @@ struct WeightProduct {
 /// soon as it has been used.
 class LlamaModel {
  public:
-  /// Throws ErrorCode::Unsupported if this build has no llama.cpp.
+  /// Throws ErrorCode::Unsupported if llama.cpp is missing, or is not the release built for.
   static std::unique_ptr<LlamaModel> load(const std::filesystem::path& path, int threads,
                                           const Context& context);
   virtual ~LlamaModel() = default;
