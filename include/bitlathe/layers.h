@@ -21,6 +21,10 @@ struct LayerOptions {
   Activations activations = Activations::Int7;
 };
 
+/// What should share a scale in a layer's weights of this type: an output channel, or in a linear
+/// layer with codes of 4 bits or fewer, 32 neighbours. `rank` is the weights'.
+Granularity layer_granularity(DType dtype, std::size_t rank);
+
 class QuantizedLinear {
  public:
   /// `weight` is [outputs, inputs], and `bias` is [outputs].

@@ -17,6 +17,7 @@ from bitlathe._commands import (
     quantize_file,
 )
 from bitlathe._errors import Error
+from bitlathe._hessian import Hessian
 from bitlathe._quantize import ErrorMeasures, load, measure_error, quantize, save
 from bitlathe._tensor import QuantizedTensor, matmul
 from bitlathe._threads import get_num_threads, set_num_threads
@@ -26,6 +27,7 @@ __all__ = [
     "CalibrationData",
     "Error",
     "ErrorMeasures",
+    "Hessian",
     "QuantizedTensor",
     "calibrate_file",
     "compare_files",
@@ -45,5 +47,5 @@ __all__ = [
 ]
 
 # Pickles then name the classes by where they are public, not by the files that hold them.
-for _type in (CalibrationData, Error, ErrorMeasures, QuantizedTensor):
+for _type in (CalibrationData, Error, ErrorMeasures, Hessian, QuantizedTensor):
     _type.__module__ = __name__

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from bitlathe import _core
 from bitlathe._arrays import Array
+from bitlathe._pickling import VERSION, check_version
 from bitlathe._quantize import PathLike
 from bitlathe._tensor import tensor_of
 from bitlathe._threads import context
@@ -109,12 +110,14 @@ class CalibrationData:
         with self._lock:
             return self._data.describe()
 
-    def __getstate__(self) -> bytes:
+    def __getstate__(self) -> tuple[int, bytes]:
         with self._lock:
-            return self._data.serialize()
+            return VERSION, self._data.serialize()
 
-    def __setstate__(self, state: bytes) -> None:
-        self._data = _core.Statistics.deserialize(state)
+    def __setstate__(self, state: tuple[int, bytes] | bytes) -> None:
+        version, stored = (1, state) if isinstance(state, bytes) else state[:2]
+        check_version(version, "a pickled CalibrationData")
+        self._data = _core.Statistics.deserialize(stored)
         self._lock = threading.Lock()
 
     def _params(self, method: str, scheme: _core.Scheme) -> _core.Params:

@@ -61,22 +61,20 @@ def _why_it_would_be_slower(layer: torch.nn.Module) -> str | None:
     return None
 
 
-def _layer_scheme(scheme: str, is_convolution: bool) -> str:
+def _layer_scheme(scheme: str, layer: torch.nn.Module) -> str:
     """Gives a scheme that does not say what shares a scale the usual choice for such a layer."""
     parsed = _core.Scheme(scheme)
-    if parsed.granularity != "tensor" or "tensor" in scheme.lower():
-        return scheme
-    if not parsed.dtype.startswith(("int", "uint", "fp")):
-        return scheme
-    is_coarse = parsed.dtype.endswith(("int2", "int3", "int4", "e2m1"))
-    return scheme + (",group:32" if is_coarse and not is_convolution else ",channel")
+    usual = _core.layer_granularity(parsed, layer.weight.ndim)
+    is_settled = parsed.granularity != "tensor" or "tensor" in scheme.lower() or usual == "tensor"
+    return scheme if is_settled else f"{scheme},{usual}"
 
 
 def _quantized(layer: torch.nn.Module, scheme: str, activations: Activations) -> QuantizedLayer:
+    scheme = _layer_scheme(scheme, layer)
     if isinstance(layer, torch.nn.Conv2d):
-        return QuantizedConv2d(layer, _layer_scheme(scheme, True), activations)
+        return QuantizedConv2d(layer, scheme, activations)
     transposed = not isinstance(layer, torch.nn.Linear)
-    return QuantizedLinear(layer, _layer_scheme(scheme, False), activations, transposed=transposed)
+    return QuantizedLinear(layer, scheme, activations, transposed=transposed)
 
 
 def quantize_module(

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from bitlathe import _core
 from bitlathe._arrays import Array, is_torch, plain_array
 from bitlathe._errors import Error
+from bitlathe._hessian import Hessian
 from bitlathe._tensor import Activations, QuantizedTensor, make_params, tensor_of
 from bitlathe._threads import context
 
@@ -47,6 +48,7 @@ def quantize(
     zero_points: ArrayLike | None = None,
     calibration: "CalibrationData | None" = None,
     method: str = "minmax",
+    hessian: Hessian | None = None,
 ) -> QuantizedTensor: ...
 def quantize(
     source: Any, scheme: str = "int8", *, granularity: str | None = None, **options: Any
@@ -64,6 +66,8 @@ def quantize(
         scales, zero_points: For arrays: parameters to use instead of fitting the data's range.
         calibration, method: For arrays: statistics to take the range from, and how; see
             `CalibrationData.range`.
+        hessian: For a matrix [outputs, columns]: what it multiplies. It is then rounded with error
+            feedback, which keeps its products close instead of its weights.
         exclude: For models: classes, or names with * and ? as wildcards, to leave in float with
             all that they contain.
         activations: For models: "auto", "int7", "int8" or "exact"; see `matmul`.
@@ -87,15 +91,20 @@ def _quantize_array(
     zero_points: ArrayLike | None = None,
     calibration: "CalibrationData | None" = None,
     method: str = "minmax",
+    hessian: Hessian | None = None,
 ) -> QuantizedTensor:
     if scales is not None and calibration is not None:
         raise Error("give scales or calibration, not both")
+    if hessian is not None and (scales is not None or calibration is not None):
+        raise Error("give a hessian, or scales or calibration, not both")
     if scales is None and zero_points is not None:
         raise Error("zero_points need scales")
     if calibration is None and method != "minmax":
         raise Error(f'method "{method}" needs calibration=CalibrationData(...)')
     tensor = tensor_of(source)
-    if calibration is not None:
+    if hessian is not None:
+        result = hessian._quantize(tensor, scheme)
+    elif calibration is not None:
         result = _core.quantize(tensor, scheme, calibration._params(method, scheme), context())
     elif scales is not None:
         result = _core.quantize(tensor, scheme, make_params(scheme, scales, zero_points), context())

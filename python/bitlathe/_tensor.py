@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 from bitlathe import _core
 from bitlathe._arrays import Array, borrow, is_torch, like, plain_array
 from bitlathe._errors import Error
+from bitlathe._pickling import VERSION, check_version
 from bitlathe._threads import context
 
 Activations: TypeAlias = Literal["auto", "exact", "int7", "int8"]
@@ -144,11 +145,13 @@ class QuantizedTensor:
     def __repr__(self) -> str:
         return f"QuantizedTensor(shape={self.shape}, scheme={self.scheme!r})"
 
-    def __getstate__(self) -> tuple[bytes, bool]:
-        return self._tensor.serialize(), self._as_torch
+    def __getstate__(self) -> tuple[Any, ...]:
+        return VERSION, self._tensor.serialize(), self._as_torch
 
-    def __setstate__(self, state: tuple[bytes, bool]) -> None:
-        QuantizedTensor.__init__(self, _core.Tensor.deserialize(state[0]), state[1])
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        version, *rest = (1, *state) if isinstance(state[0], bytes) else state
+        check_version(version, "a pickled tensor")
+        QuantizedTensor.__init__(self, _core.Tensor.deserialize(rest[0]), rest[1])
 
     def _shaped(self, values: NDArray[Any]) -> Array | None:
         params = self._tensor.params

@@ -9,6 +9,7 @@ import numpy as np
 from bitlathe import _core
 from bitlathe._arrays import borrow
 from bitlathe._errors import Error
+from bitlathe._pickling import VERSION, check_version
 from bitlathe._tensor import Activations, QuantizedTensor, activations_named
 
 try:
@@ -70,6 +71,8 @@ class QuantizedLayer(torch.nn.Module):
     """
 
     _layer: _core.Linear | _core.Conv2d
+    # PyTorch puts this in a state_dict's metadata.
+    _version = VERSION
 
     def __init__(self, layer: torch.nn.Module, activations: Activations) -> None:
         super().__init__()
@@ -129,9 +132,10 @@ class QuantizedLayer(torch.nn.Module):
         return torch.from_numpy(np.frombuffer(self._layer.weight().serialize(), np.uint8).copy())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_layer": self._stored_weight()}
+        return {**self.__dict__, "_layer": self._stored_weight(), "_version": VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        check_version(state.pop("_version", 1), "a pickled layer")
         super().__setstate__(state)
         self._build(_core.Tensor.deserialize(state["_layer"].numpy().tobytes()))
 
@@ -141,7 +145,8 @@ class QuantizedLayer(torch.nn.Module):
             destination[prefix + "bias"] = self.bias
 
     def _load_from_state_dict(self, state: Any, prefix: str, *arguments: Any) -> None:
-        _, _, missing, unexpected, errors = arguments
+        metadata, _, missing, unexpected, errors = arguments
+        check_version(metadata.get("version", 1), "the state_dict")
         keys = [prefix + "quantized_weight"] + ([] if self.bias is None else [prefix + "bias"])
         unexpected += [key for key in state if key.startswith(prefix) and key not in keys]
         if absent := [key for key in keys if key not in state]:

@@ -13,6 +13,7 @@
 
 #include "bindings.h"
 #include "bitlathe/files.h"
+#include "bitlathe/hessian.h"
 #include "bitlathe/layers.h"
 #include "bitlathe/quantize.h"
 
@@ -197,6 +198,20 @@ void bind_calibration(nb::module_& module) {
       .def_ro("start", &Histogram::start)
       .def_ro("bin_width", &Histogram::bin_width)
       .def_ro("counts", &Histogram::counts);
+  nb::class_<Hessian>(module, "Hessian")
+      .def(nb::init<std::size_t>())
+      .def_static("from_matrix", Hessian::from_matrix)
+      .def("update", nb::overload_cast<const TensorData&, const Context&>(&Hessian::update), Long())
+      .def("merge", &Hessian::merge)
+      .def_prop_ro("columns", &Hessian::columns)
+      .def_prop_ro("num_samples", &Hessian::num_samples)
+      .def_prop_ro("num_skipped", &Hessian::num_skipped)
+      .def("matrix", [](const Hessian& it) { return to_array(it.matrix()); })
+      .def(
+          "quantize",
+          [](const Hessian& it, const TensorData& matrix, const Scheme& scheme,
+             const Context& context) { return quantize(matrix, scheme, it, context); },
+          Long());
   module.def("load_statistics", load_statistics, Long());
   module.def("save_statistics", save_statistics);
 }
@@ -230,6 +245,9 @@ void bind_products(nb::module_& module) {
              nb::overload_cast<const TensorData&, const TensorData&, const Context&>(quantized_dot),
              Long());
 
+  module.def("layer_granularity", [](const Scheme& scheme, std::size_t rank) {
+    return layer_granularity(scheme.dtype, rank).name();
+  });
   using Bias = std::optional<TensorData>;
   using Pair = std::array<std::size_t, 2>;
   nb::class_<LayerOptions>(module, "LayerOptions").def(nb::init<Scheme, Activations>());

@@ -40,8 +40,8 @@ class Procession {
 };
 
 void require_finite_inputs(const InputSite& site) {
-  const bool seen = std::ranges::any_of(site.moments, &Hessian::samples);
-  if (seen || std::ranges::none_of(site.moments, &Hessian::skipped)) return;
+  const bool seen = std::ranges::any_of(site.hessians, &Hessian::num_samples);
+  if (seen || std::ranges::none_of(site.hessians, &Hessian::num_skipped)) return;
   fail(ErrorCode::NonFinite,
        "every input of \"{}\" holds NaN or infinity; the model overflows before it, so start from "
        "its bf16 or f32 form",
@@ -61,17 +61,19 @@ std::vector<InputSite> find_input_sites(const LlamaModel& model) {
   return sites;
 }
 
-void gather_moments(const ModelPool& pool, const TextChunks& text,
-                    std::span<InputSite* const> sites, Hessian::Keep keep, std::string_view stage,
-                    const Context& context) {
+void gather_hessians(const ModelPool& pool, const TextChunks& text,
+                     std::span<InputSite* const> sites, Hessian::Form form, std::string_view stage,
+                     const Context& context) {
   std::set<std::string> weights;
   std::map<std::string, InputSite*> site_of;
   for (InputSite* site : sites) {
     for (std::size_t i = 0; i < site->matrices; ++i)
-      site->moments.emplace_back(site->columns, keep);
+      site->hessians.emplace_back(site->columns, form);
     weights.insert(site->weights.front());
     site_of[site->weights.front()] = site;
   }
+  // Each copy has a thread of its own already.
+  const Context one_thread({.threads = 1});
   Procession procession(text.size());
   // After a failure the later chunks are out of step, and must not touch the sums.
   std::atomic<bool> failed = false;
@@ -82,7 +84,7 @@ void gather_moments(const ModelPool& pool, const TextChunks& text,
               text[chunk], weights,
               [&](const std::string& weight, std::size_t matrix, std::span<float> inputs) {
                 procession.wait_for_turn(chunk);
-                if (!failed) site_of.at(weight)->moments[matrix].add(inputs);
+                if (!failed) site_of.at(weight)->hessians[matrix].update(inputs, one_thread);
                 procession.finish_step(chunk);
               });
         } catch (...) {
@@ -97,11 +99,11 @@ void gather_moments(const ModelPool& pool, const TextChunks& text,
 
 void Coverage::add(const InputSite& site) {
   if (!added_.insert(site.weights.front()).second) return;
-  for (const Hessian& moments : site.moments) {
-    skipped_ += moments.skipped();
+  for (const Hessian& hessian : site.hessians) {
+    skipped_ += hessian.num_skipped();
     if (site.matrices == 1) continue;
     experts_ += site.weights.size();
-    experts_reached_ += moments.samples() != 0 ? site.weights.size() : 0;
+    experts_reached_ += hessian.num_samples() != 0 ? site.weights.size() : 0;
   }
 }
 

@@ -1,4 +1,4 @@
-// The second moments of what each weight multiplies, gathered by running the model.
+// The Hessian of what each weight multiplies, gathered by running the model.
 #pragma once
 
 #include <cstddef>
@@ -6,9 +6,10 @@
 #include <string>
 #include <vector>
 
+#include <set>
+#include "bitlathe/hessian.h"
 #include "bitlathe/report.h"
 #include "calibrate/text_chunks.h"
-#include "rounding/hessian.h"
 
 namespace bitlathe {
 
@@ -18,9 +19,9 @@ struct InputSite {
   std::size_t columns;
   std::size_t matrices;
   /// One for each stacked matrix, once gathered.
-  std::vector<Hessian> moments = {};
+  std::vector<Hessian> hessians = {};
 
-  [[nodiscard]] std::size_t bytes() const { return matrices * Hessian::bytes_for(columns); }
+  [[nodiscard]] std::size_t bytes() const { return matrices * columns * columns * sizeof(float); }
 };
 
 /// In the order of computation.
@@ -28,9 +29,9 @@ std::vector<InputSite> find_input_sites(const LlamaModel& model);
 
 /// One pass over the text, as far into the model as these sites lie. The sums do not depend on the
 /// number of copies.
-void gather_moments(const ModelPool& pool, const TextChunks& text,
-                    std::span<InputSite* const> sites, Hessian::Keep keep, std::string_view stage,
-                    const Context& context);
+void gather_hessians(const ModelPool& pool, const TextChunks& text,
+                     std::span<InputSite* const> sites, Hessian::Form form, std::string_view stage,
+                     const Context& context);
 
 /// What calibration did and did not see.
 class Coverage {

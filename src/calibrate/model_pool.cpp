@@ -5,8 +5,6 @@
 #include <utility>
 
 #include "core/memory.h"
-#include "engine/execute.h"
-#include "outputs/gguf/gguf_plan.h"
 
 namespace bitlathe {
 namespace {
@@ -15,15 +13,6 @@ namespace {
 constexpr std::size_t kMostCopies = 8;
 
 }  // namespace
-
-RunnableFile::RunnableFile(const GgufModel& model, const std::filesystem::path& folder,
-                           const Context& context)
-    : path_(model.files.front()) {
-  if (InputFile(path_).head(kGgufMagic.size()) == kGgufMagic) return;
-  converted_.emplace(folder / "converted.gguf");
-  execute(plan_gguf_copy(model), *converted_, context);
-  path_ = converted_->temporary_path();
-}
 
 std::size_t memory_limit(std::string_view max_memory) {
   return max_memory.empty() ? physical_memory_bytes() / 2

@@ -2,30 +2,13 @@
 
 #include <cstddef>
 #include <filesystem>
-#include <functional>
 #include <memory>
-#include <optional>
 #include <string_view>
 #include <vector>
 
-#include "files/gguf/gguf.h"
-#include "files/io/output_file.h"
 #include "runtimes/llama_model.h"
 
 namespace bitlathe {
-
-/// A file that llama.cpp can load: the model's own, or a temporary one made from a checkpoint.
-class RunnableFile {
- public:
-  RunnableFile(const GgufModel& model, const std::filesystem::path& folder, const Context& context);
-
-  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
-  [[nodiscard]] bool is_temporary() const { return converted_.has_value(); }
-
- private:
-  std::optional<OutputFile> converted_;
-  std::filesystem::path path_;
-};
 
 /// What the program itself holds, beside its models and statistics.
 inline constexpr std::size_t kProgramBytes = 60'000'000;

@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "bitlathe/error_measures.h"
-#include "codecs/blocks/panel_search.h"
 #include "core/parallel.h"
 #include "engine/execute.h"
 #include "engine/strips.h"
@@ -14,7 +13,7 @@
 namespace bitlathe {
 namespace {
 
-constexpr std::size_t kRows = GroupPanel::kRows;
+constexpr std::size_t kRows = kPanelRows;
 // An embedding that is also the output layer is looked up as well, and there its own error counts.
 constexpr float kLookupShare = 0.3F;
 
@@ -32,8 +31,7 @@ void append_rows(const StoredTensor& tensor, std::size_t first, std::size_t coun
 double encode_rows(const PlannedTensor& tensor, const Codec& codec, const FeedbackFactor* factor,
                    std::span<const float> rows, std::vector<std::byte>& encoded) {
   encoded.resize(codec.row_bytes(rows.size()));
-  if (factor != nullptr)
-    return round_with_feedback(*codec.block_format, *factor, rows, encoded.data());
+  if (factor != nullptr) return round_to_blocks(*codec.block_format, *factor, rows, encoded.data());
   codec.encode({rows, tensor.importance}, encoded.data());
   std::vector<float> restored(rows.size());
   codec.decode(encoded.data(), restored);
@@ -45,19 +43,18 @@ double encode_rows(const PlannedTensor& tensor, const Codec& codec, const Feedba
 }  // namespace
 
 std::size_t TensorRounder::bytes_for(std::size_t columns, int threads) {
-  // Each thread has rows as stored, as floats, transposed and encoded.
-  return Hessian::bytes_for(columns) +
-         static_cast<std::size_t>(threads) * 4 * kRows * columns * sizeof(float);
+  // The factor, and for each thread rows as stored, as floats, transposed and encoded.
+  return (columns + static_cast<std::size_t>(threads) * 4 * kRows) * columns * sizeof(float);
 }
 
 const FeedbackFactor* TensorRounder::factor_for(const PlannedTensor& tensor, std::size_t matrix,
                                                 const ActOrder& order) {
-  if (site_ == nullptr || site_->moments[matrix].samples() == 0) return nullptr;
-  const Recipe recipe{matrix, order,
+  if (site_ == nullptr || site_->hessians[matrix].num_samples() == 0) return nullptr;
+  const FactorKey key{matrix, order,
                       GgufRoles::is_token_table(tensor.source->name) ? kLookupShare : 0};
-  if (recipe != recipe_) {
-    factor_.emplace(site_->moments[matrix], order, recipe.plain_share);
-    recipe_ = recipe;
+  if (key != key_) {
+    factor_.emplace(site_->hessians[matrix], order, key.plain_share);
+    key_ = key;
     quality_ = std::max(quality_, factor_->quality());
   }
   return &*factor_;
@@ -91,7 +88,8 @@ std::vector<double> TensorRounder::sample_losses(const PlannedTensor& tensor,
   if (site_ != nullptr) {
     // The busiest expert stands for all.
     matrix = static_cast<std::size_t>(
-        std::ranges::max_element(site_->moments, {}, &Hessian::samples) - site_->moments.begin());
+        std::ranges::max_element(site_->hessians, {}, &Hessian::num_samples) -
+        site_->hessians.begin());
     rows_each /= site_->matrices;
   }
   std::vector<float> rows;

@@ -20,7 +20,7 @@ class TensorRounder {
   /// Without a site, as for an embedding that is only looked up, each block is rounded on its own.
   TensorRounder(const InputSite* site, const Context& context) : site_(site), context_(context) {}
 
-  /// The most memory that rounding such a site takes, beside its moments.
+  /// The most memory that rounding such a site takes, beside its Hessians.
   static std::size_t bytes_for(std::size_t columns, int threads);
 
   /// Is given encoded rows, from value `first` of the tensor on, by several threads at once.
@@ -40,16 +40,16 @@ class TensorRounder {
   const FeedbackFactor* factor_for(const PlannedTensor& tensor, std::size_t matrix,
                                    const ActOrder& order);
 
-  struct Recipe {
+  struct FactorKey {
     std::size_t matrix;
     ActOrder order;
     float plain_share;
-    bool operator==(const Recipe&) const = default;
+    bool operator==(const FactorKey&) const = default;
   };
 
   const InputSite* site_;
   const Context& context_;
-  std::optional<Recipe> recipe_;
+  std::optional<FactorKey> key_;
   std::optional<FeedbackFactor> factor_;
   FeedbackFactor::Quality quality_ = FeedbackFactor::Quality::Full;
 };

@@ -5,8 +5,9 @@
 
 #include "bitlathe/quantize.h"
 #include "codecs/codec.h"
-#include "commands/dequantize.h"
+#include "commands/language_commands.h"
 #include "commands/onnx/graph_commands.h"
+#include "commands/run_command.h"
 #include "core/fail.h"
 #include "core/parallel.h"
 #include "engine/execute.h"
@@ -14,6 +15,7 @@
 #include "files/io/paths.h"
 #include "files/stored/decoded.h"
 #include "files/tensor_file/statistics_file.h"
+#include "models/open_tensors.h"
 #include "report/fields.h"
 
 namespace bitlathe {
@@ -122,8 +124,6 @@ Record range_record(const std::string& name, const CalibrationData& data, const 
            std::int64_t{params.zero_points.empty() ? 0 : params.zero_points[0]}}};
 }
 
-}  // namespace
-
 Report calibrate_tensors(const CalibrateFileOptions& options, const Context& context) {
   const Scheme scheme = options.scheme.empty() ? Scheme() : Scheme::parse(options.scheme);
   if (codec_of(scheme.dtype).scaled == nullptr || scheme.granularity != Granularity::per_tensor()) {
@@ -174,6 +174,17 @@ Report calibrate_tensors(const CalibrateFileOptions& options, const Context& con
   }
   if (!options.data.empty()) report.summary.push_back(text_field("data", "run on", options.data));
   return report;
+}
+
+}  // namespace
+
+Report calibrate_file(const CalibrateFileOptions& options, const Context& context) {
+  // An ONNX model gives statistics of tensors too.
+  const bool runs_on_text =
+      !options.data.empty() && (options.inputs.empty() || !has_ending(options.inputs[0], ".onnx"));
+  check_tokens(options.tokens, runs_on_text);
+  const auto calibrate = runs_on_text ? calibrate_language_model : calibrate_tensors;
+  return run_command([&] { return calibrate(options, context); });
 }
 
 }  // namespace bitlathe

@@ -5,14 +5,16 @@
 #include <unordered_map>
 #include <utility>
 
-#include "commands/dequantize.h"
-#include "commands/text_run.h"
+#include "commands/language_commands.h"
+#include "commands/onnx/graph_commands.h"
+#include "commands/run_command.h"
 #include "core/fail.h"
 #include "core/parallel.h"
 #include "engine/strips.h"
 #include "files/io/paths.h"
 #include "files/stored/decoded.h"
-#include "models/open_model.h"
+#include "files/tensor_file/tensor_file.h"
+#include "models/open_tensors.h"
 #include "report/fields.h"
 #include "tensor/scaled_tiles.h"
 
@@ -108,8 +110,6 @@ bool is_checkpoint(const TensorFile& file) {
          is_present(file.files[0].parent_path() / "config.json");
 }
 
-}  // namespace
-
 Report compare_tensors(const CompareFilesOptions& options, const Context& context) {
   TensorFile original = open_tensors(options.original, context);
   const TensorFile quantized = open_tensors(options.quantized, context);
@@ -171,8 +171,19 @@ Report compare_tensors(const CompareFilesOptions& options, const Context& contex
   append(report.summary, error_fields(overall));
   report.tables = {tensors, totals.table(), matching.unmatched};
   if (!options.data.empty()) compare_language_models(options, outcomes, context, report);
-  if (!options.report.empty()) diagnose(outcomes, context, report);
+  if (!options.report.empty()) diagnose(outcomes, Advice::Overrides, context, report);
   return report;
+}
+
+}  // namespace
+
+Report compare_files(const CompareFilesOptions& options, const Context& context) {
+  const bool has_onnx =
+      has_ending(options.original, ".onnx") || has_ending(options.quantized, ".onnx");
+  check_tokens(options.tokens, !has_onnx && !options.data.empty());
+  const auto compare = has_onnx ? onnx::compare_models : compare_tensors;
+  return run_command([&] { return compare(options, context); },
+                     {options.report, {options.original, options.quantized, options.data}});
 }
 
 }  // namespace bitlathe

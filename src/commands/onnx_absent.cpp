@@ -1,4 +1,4 @@
-// Stands in for pipeline/onnx/ in a build without ONNX, and in the Python module.
+// Stands in for commands/onnx/ in a build without ONNX, and in the Python module.
 #ifndef BITLATHE_HAVE_ONNX
 
 #include "commands/onnx/graph_commands.h"
@@ -15,7 +15,7 @@ namespace {
 
 }  // namespace
 
-Report quantize_model(const QuantizeFileOptions&, const Context&) { fail_missing(); }
+Report quantize_model(const Recipe&, const Context&) { fail_missing(); }
 Report inspect_model(const std::string&, const Context&) { fail_missing(); }
 Report compare_models(const CompareFilesOptions&, const Context&) { fail_missing(); }
 NamedStatistics gather_statistics(const CalibrateFileOptions&, const Context&) { fail_missing(); }

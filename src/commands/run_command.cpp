@@ -18,8 +18,7 @@ Report run_command(const std::function<Report()>& work, const PageRequest& page)
            page.path.string());
     }
     refuse_to_replace(page.inputs, page.path);
-    // It is not kept open, because the work may replace its folder.
-    const OutputFile trial(page.path);
+    require_writable(page.path);
   }
   Report report = work();
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;

@@ -6,8 +6,12 @@
 #include <vector>
 
 #include "bitlathe/report.h"
+#include "files/io/output_file.h"
 
 namespace bitlathe {
+
+/// Tries it, so that a mistake shows before long work.
+inline void require_writable(const std::filesystem::path& path) { const OutputFile trial(path); }
 
 /// The page that --report asks for, if its path is not empty. It must not replace an input.
 struct PageRequest {

@@ -1,11 +1,35 @@
 #include "bitlathe/commands.h"
 #include "codecs/codec.h"
+#include "codecs/scaled.h"
 #include "models/presets.h"
 #include "outputs/gguf/gguf_plan.h"
-#include "outputs/tensor_file/tensor_file_plan.h"
+#include "outputs/tensor_file/tensor_file_output.h"
 #include "report/fields.h"
+#include "tensor/default_granularity.h"
 
 namespace bitlathe {
+namespace {
+
+Table tensor_scheme_table() {
+  Table table{"tensor_schemes",
+              "Schemes, for --scheme and --override with .safetensors or .npz output (the tensor "
+              "types above work too)",
+              {}};
+  for (const Codec& codec : all_codecs()) {
+    if (codec.scaled == nullptr) continue;
+    const Scheme scheme = tensor_scheme(codec.name, {}, {4096, 4096});
+    const std::string_view sign = codec.scaled->lowest < 0 ? "symmetric" : "affine";
+    table.rows.push_back(
+        {text_field("name", "name", codec.name),
+         count_field("code_bits", "bits per code", codec.scaled->bits),
+         text_field("mapping", "mapping", codec.scaled->is_integer() ? sign : "symmetric"),
+         text_field("granularity", "a scale per", scheme.granularity.name()),
+         {"takes_granularity", "takes --granularity", has_free_granularity(codec)}});
+  }
+  return table;
+}
+
+}  // namespace
 
 Report list_schemes() {
   Table presets{"presets", "Presets, for --scheme with GGUF output", {}};

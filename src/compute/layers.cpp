@@ -11,6 +11,7 @@
 #include "compute/float_kernel.h"
 #include "compute/multiply.h"
 #include "core/fail.h"
+#include "tensor/default_granularity.h"
 #include "tensor/tiles.h"
 
 namespace bitlathe {
@@ -147,6 +148,11 @@ TensorData with_channels_last(const TensorData& planar, const Context& context) 
 }
 
 }  // namespace
+
+Granularity layer_granularity(DType dtype, std::size_t rank) {
+  return default_granularity(dtype,
+                             rank > 2 ? WeightUse::ConvolutionLayer : WeightUse::LinearLayer);
+}
 
 QuantizedLinear::QuantizedLinear(const TensorData& weight, const std::optional<TensorData>& bias,
                                  const LayerOptions& options, const Context& context)

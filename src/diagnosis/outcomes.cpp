@@ -8,7 +8,6 @@
 #include <tuple>
 
 #include "core/parallel.h"
-#include "diagnosis/tables.h"
 #include "diagnosis/wider_types.h"
 #include "engine/strips.h"
 #include "files/stored/decoded.h"
@@ -108,7 +107,8 @@ double Outcome::loss() const {
   return is_lossy() ? divergence.value_or(std::pow(error.relative_rmse(), 2)) : 0;
 }
 
-void diagnose(std::span<const Outcome> outcomes, const Context& context, Report& report) {
+void diagnose(std::span<const Outcome> outcomes, Advice advice, const Context& context,
+              Report& report) {
   const bool has_divergences =
       std::ranges::any_of(outcomes, [](const Outcome& it) { return it.divergence.has_value(); });
   const LossMeasure measure = has_divergences ? LossMeasure::Divergence : LossMeasure::WeightError;
@@ -116,12 +116,14 @@ void diagnose(std::span<const Outcome> outcomes, const Context& context, Report&
   for (std::size_t i = 0; has_divergences && i < outcomes.size(); ++i)
     tensors.rows[i].push_back({"kl_divergence", "KL divergence", outcomes[i].loss()});
 
-  report.summary.push_back(measure_field(measure));
-  report.tables.insert(
-      report.tables.end(),
-      {part_table("layers", by_layer(outcomes), measure),
-       part_table("roles", by_role(outcomes), measure), histogram_table(outcomes, context),
-       suggestion_table(best_suggestions(suggest_wider_types(outcomes, context)))});
+  std::vector<Suggestion> suggestions;
+  if (advice == Advice::Overrides)
+    suggestions = best_suggestions(suggest_wider_types(outcomes, context));
+  append(report.summary, diagnosis_fields(measure, advice));
+  report.tables.insert(report.tables.end(),
+                       {part_table("layers", by_layer(outcomes), measure),
+                        part_table("roles", by_role(outcomes), measure),
+                        histogram_table(outcomes, context), suggestion_table(suggestions)});
 }
 
 }  // namespace bitlathe

@@ -10,6 +10,7 @@
 #include "bitlathe/context.h"
 #include "bitlathe/error_measures.h"
 #include "bitlathe/report.h"
+#include "diagnosis/tables.h"
 #include "files/stored/stored_tensor.h"
 
 namespace bitlathe {
@@ -32,6 +33,7 @@ struct Outcome {
 };
 
 /// Adds the tables of --report. `outcomes` are in the order of the report's `tensors`.
-void diagnose(std::span<const Outcome> outcomes, const Context& context, Report& report);
+void diagnose(std::span<const Outcome> outcomes, Advice advice, const Context& context,
+              Report& report);
 
 }  // namespace bitlathe

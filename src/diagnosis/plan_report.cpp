@@ -76,34 +76,35 @@ Table worst_table(const Plan& plan, std::span<const ErrorMeasures> measures) {
 
 }  // namespace
 
-Report report_plan(const QuantizeFileOptions& options, const Plan& plan, std::size_t input_bytes,
-                   std::span<const ErrorMeasures> measures) {
+Report report_plan(std::string_view input, const std::filesystem::path& output, const Plan& plan,
+                   std::size_t input_bytes,
+                   std::optional<std::span<const ErrorMeasures>> measures) {
+  const bool dry_run = !measures;
   TypeTotals totals;
   ErrorMeasures overall;
-  Table tensors{"tensors", options.dry_run ? "Plan" : "", {}};
+  Table tensors{"tensors", dry_run ? "Plan" : "", {}};
   for (std::size_t i = 0; i < plan.tensors.size(); ++i) {
     const PlannedTensor& tensor = plan.tensors[i];
     totals.add(tensor.dtype, tensor.source->meta.numel(), tensor.bytes);
     tensors.rows.push_back(tensor_record(tensor));
-    if (options.dry_run) continue;
-    append(tensors.rows.back(), error_fields(measures[i]));
+    if (dry_run) continue;
+    append(tensors.rows.back(), error_fields((*measures)[i]));
     // Copied tensors, norms above all, are often large in value and would flatter the figure.
-    if (!tensor.copied()) overall.merge(measures[i]);
+    if (!tensor.copied()) overall.merge((*measures)[i]);
   }
 
   Report report{.command = "quantize", .warnings = plan.warnings};
-  report.summary = {
-      text_field("input", "input", options.input),
-      text_field("output", options.dry_run ? "would write" : "output", options.output.string()),
-      text_field("scheme", "scheme", plan.scheme),
-      {"dry_run", "", options.dry_run},
-      count_field("weights", "weights", totals.weights())};
+  report.summary = {text_field("input", "input", input),
+                    text_field("output", dry_run ? "would write" : "output", output.string()),
+                    text_field("scheme", "scheme", plan.scheme),
+                    {"dry_run", "", dry_run},
+                    count_field("weights", "weights", totals.weights())};
   append(report.summary, written_sizes(input_bytes, plan.file_size));
   report.summary.push_back(bits_per_weight_field(totals.bytes(), totals.weights()));
   report.tables = {tensors, totals.table(), fallback_table(plan)};
-  if (!options.dry_run) {
+  if (!dry_run) {
     append(report.summary, error_fields(overall));
-    report.tables.push_back(worst_table(plan, measures));
+    report.tables.push_back(worst_table(plan, *measures));
   }
   return report;
 }

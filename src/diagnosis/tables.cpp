@@ -19,9 +19,11 @@ double share_of(double part, double whole) { return whole > 0 ? part / whole : 0
 
 }  // namespace
 
-Field measure_field(LossMeasure measure) {
-  constexpr std::string_view kKeys[] = {"relative_rmse", "kl_divergence", "output_error"};
-  return text_field("loss_measure", "", kKeys[static_cast<std::size_t>(measure)]);
+Record diagnosis_fields(LossMeasure measure, Advice advice) {
+  constexpr std::string_view kMeasures[] = {"relative_rmse", "kl_divergence", "output_error"};
+  constexpr std::string_view kOptions[] = {"override", "size", "max_error"};
+  return {text_field("loss_measure", "", kMeasures[static_cast<std::size_t>(measure)]),
+          text_field("advice", "", kOptions[static_cast<std::size_t>(advice)])};
 }
 
 Table part_table(std::string key, std::span<const ModelPart> parts, LossMeasure measure) {
@@ -100,12 +102,6 @@ Table suggestion_table(std::span<const Suggestion> suggestions) {
                           {"share_removed", "loss removed", it.share_removed, Unit::Share}});
   }
   return table;
-}
-
-void withdraw_suggestions(Report& report) {
-  for (Table& table : report.tables) {
-    if (table.key == "suggestions") table.rows.clear();
-  }
 }
 
 }  // namespace bitlathe

@@ -20,8 +20,12 @@ inline constexpr std::size_t kSuggestionsShown = 3;
 /// What loss is counted in. Each adds up over a model's parts, roughly: the errors as squares.
 enum class LossMeasure { WeightError, Divergence, OutputError };
 
-/// Says in the summary which one the other tables use.
-Field measure_field(LossMeasure measure);
+/// What the user should change for less loss. Overrides are suggested only with the first: under
+/// --size or an error limit, what one gained would be taken from other tensors.
+enum class Advice { Overrides, Size, ErrorLimit };
+
+/// For the summary: which measure the other tables use, and the advice.
+Record diagnosis_fields(LossMeasure measure, Advice advice);
 
 /// Some of a model's tensors, taken together.
 struct ModelPart {
@@ -53,6 +57,5 @@ struct Suggestion {
 std::vector<Suggestion> best_suggestions(std::vector<Suggestion> candidates);
 
 Table suggestion_table(std::span<const Suggestion> suggestions);
-void withdraw_suggestions(Report& report);
 
 }  // namespace bitlathe

@@ -16,18 +16,18 @@ void write_imatrix(std::span<const ImatrixEntry> entries, std::string_view datas
 
   std::vector<StoredTensor> tensors;
   std::vector<std::vector<float>> values;
-  for (const auto& [weight, moments] : entries) {
+  for (const auto& [weight, hessians] : entries) {
     std::vector<float> sums;
     std::vector<float> counts;
-    for (const Hessian& matrix : moments) {
+    for (const Hessian& matrix : hessians) {
       sums.insert(sums.end(), matrix.squares().begin(), matrix.squares().end());
-      counts.push_back(static_cast<float>(matrix.samples()));
+      counts.push_back(static_cast<float>(matrix.num_samples()));
     }
     tensors.push_back({weight + ".in_sum2",
-                       TensorMeta::from_shape({moments.size(), moments[0].columns()}, DType::F32),
+                       TensorMeta::from_shape({hessians.size(), hessians[0].columns()}, DType::F32),
                        {}});
     tensors.push_back(
-        {weight + ".counts", TensorMeta::from_shape({moments.size(), 1}, DType::F32), {}});
+        {weight + ".counts", TensorMeta::from_shape({hessians.size(), 1}, DType::F32), {}});
     values.insert(values.end(), {sums, counts});
   }
   const FileLayout layout = lay_out_gguf(metadata, tensors);

@@ -5,15 +5,15 @@
 #include <string>
 #include <string_view>
 
+#include "bitlathe/hessian.h"
 #include "files/io/output_file.h"
-#include "rounding/hessian.h"
 
 namespace bitlathe {
 
 struct ImatrixEntry {
   std::string weight;
   /// Of the inputs of each of the weight's stacked matrices.
-  std::span<const Hessian> moments;
+  std::span<const Hessian> hessians;
 };
 
 /// Writes the GGUF form that imatrix.h describes.

@@ -26,7 +26,6 @@ namespace bitlathe::blas {
 namespace {
 
 constexpr float kOne = 1;
-constexpr float kMinusOne = -1;
 
 /// A size, which Fortran takes by address.
 struct Size {
@@ -44,16 +43,17 @@ void use_threads(int count) {
   if (openblas_set_num_threads != nullptr) openblas_set_num_threads(count);
 }
 
-void add_gram(std::size_t n, std::size_t k, View<const float> a, float* c) {
+void add_gram(std::size_t n, std::size_t k, View<const float> a, View<float> c) {
   use_threads(1);
-  ssyrk_("U", "N", Size(n), Size(k), &kOne, a.data, Size(a.stride), &kOne, c, Size(n), 1, 1);
+  ssyrk_("U", "N", Size(n), Size(k), &kOne, a.data, Size(a.stride), &kOne, c.data, Size(c.stride),
+         1, 1);
 }
 
-void subtract_product(std::size_t m, std::size_t n, std::size_t k, View<const float> a,
-                      View<const float> b, View<float> c) {
-  if (m == 0) return;
+void add_product(float factor, std::size_t m, std::size_t n, std::size_t k, View<const float> a,
+                 View<const float> b, View<float> c) {
+  if (m == 0 || n == 0) return;
   use_threads(1);
-  sgemm_("N", "T", Size(n), Size(m), Size(k), &kMinusOne, b.data, Size(b.stride), a.data,
+  sgemm_("N", "T", Size(n), Size(m), Size(k), &factor, b.data, Size(b.stride), a.data,
          Size(a.stride), &kOne, c.data, Size(c.stride), 1, 1);
 }
 
@@ -82,9 +82,9 @@ namespace {
 
 bool is_available() { return false; }
 void use_threads(int) {}
-void add_gram(std::size_t, std::size_t, View<const float>, float*) { fail_missing(); }
-void subtract_product(std::size_t, std::size_t, std::size_t, View<const float>, View<const float>,
-                      View<float>) {
+void add_gram(std::size_t, std::size_t, View<const float>, View<float>) { fail_missing(); }
+void add_product(float, std::size_t, std::size_t, std::size_t, View<const float>, View<const float>,
+                 View<float>) {
   fail_missing();
 }
 bool invert_cholesky_factor(std::size_t, float*) { fail_missing(); }

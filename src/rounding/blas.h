@@ -1,4 +1,4 @@
-// The BLAS and LAPACK routines that calibration needs, on row-major floats. Each runs on the
+// The BLAS and LAPACK routines that error feedback needs, on row-major floats. Each runs on the
 // calling thread alone: the callers share out the work.
 #pragma once
 
@@ -20,11 +20,11 @@ bool is_available();
 void use_threads(int count);
 
 /// The lower triangle of c [n, n] += a' a, for a [k, n].
-void add_gram(std::size_t n, std::size_t k, View<const float> a, float* c);
+void add_gram(std::size_t n, std::size_t k, View<const float> a, View<float> c);
 
-/// c [m, n] -= a' b, for a [k, m] and b [k, n].
-void subtract_product(std::size_t m, std::size_t n, std::size_t k, View<const float> a,
-                      View<const float> b, View<float> c);
+/// c [m, n] += factor a' b, for a [k, m] and b [k, n].
+void add_product(float factor, std::size_t m, std::size_t n, std::size_t k, View<const float> a,
+                 View<const float> b, View<float> c);
 
 /// Replaces the lower triangle of a [n, n] by the inverse of L, where a = L L'. False, and `a`
 /// spoilt, if it is not positive definite.

@@ -41,25 +41,18 @@ std::vector<std::size_t> order_columns(std::span<const double> importance, const
 
 }  // namespace
 
-FeedbackFactor::FeedbackFactor(const Hessian& moments, const ActOrder& order, float plain_share)
-    : FeedbackFactor(
-          moments.columns(), moments.samples(),
-          [&](std::size_t i, std::size_t j) { return moments.product(i, j); }, order, plain_share) {
-}
-
-FeedbackFactor::FeedbackFactor(std::size_t n, std::size_t samples,
-                               const std::function<float(std::size_t, std::size_t)>& product,
-                               const ActOrder& order, float plain_share) {
+FeedbackFactor::FeedbackFactor(const Hessian& hessian, const ActOrder& order, float plain_share) {
+  const std::size_t n = hessian.columns();
   std::vector<double> diagonal(n);
-  for (std::size_t i = 0; i < n; ++i) diagonal[i] = product(i, i);
+  for (std::size_t i = 0; i < n; ++i) diagonal[i] = hessian.at(i, i);
   columns_ = order_columns(diagonal, order);
 
   // Everything is measured in typical diagonal entries.
   std::vector<double> sorted = diagonal;
   std::ranges::sort(sorted);
   const double typical = std::max({sorted[n / 2], sorted.back() * 1e-7, 1e-30});
-  double damping =
-      kDamping + kSamplingDamping * static_cast<double>(n) / static_cast<double>(samples);
+  double damping = kDamping + kSamplingDamping * static_cast<double>(n) /
+                                  static_cast<double>(hessian.num_samples());
 
   // With the columns backwards and a = L L', U is the inverse of L, backwards.
   upper_.resize(n * n);
@@ -73,7 +66,7 @@ FeedbackFactor::FeedbackFactor(std::size_t n, std::size_t samples,
       for (std::size_t j = 0; j < i; ++j) {
         row[j] = quality_ == Quality::Diagonal
                      ? 0
-                     : product(column, columns_[n - 1 - j]) * static_cast<float>(1 / typical);
+                     : hessian.at(column, columns_[n - 1 - j]) * static_cast<float>(1 / typical);
       }
       row[i] =
           static_cast<float>(diagonal[column] / typical * (1 + damping) + kFloor + plain_share);

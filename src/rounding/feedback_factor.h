@@ -1,15 +1,14 @@
 #pragma once
 
 #include <cstddef>
-#include <functional>
 #include <vector>
 
-#include "rounding/hessian.h"
+#include "bitlathe/hessian.h"
 
 namespace bitlathe {
 
-/// How the columns are taken: the most important first, while there are most others left to make up
-/// for their errors, but with some neighbours kept together.
+/// Act-order, or how the columns are taken: the most important first, while there are most others
+/// left to make up for their errors, but with some neighbours kept together.
 struct ActOrder {
   /// Falling lengths, each dividing the one before. Aligned runs of each length stay together, and
   /// runs of the last length stay as they are.
@@ -19,25 +18,21 @@ struct ActOrder {
 };
 
 /// What rounding one column does to the best values of those after it (as in GPTQ): the upper
-/// triangular U for which U'U is the inverse of the damped second moments. Column j's error over
+/// triangular U for which U'U is the inverse of the damped Hessian. Column j's error over
 /// U[j][j] is its share of the loss, and that times U[j][k] is to be taken from column k.
 class FeedbackFactor {
  public:
   enum class Quality {
     Full,
-    /// The moments would factorise only with more damping than usual.
+    /// The Hessian would factorise only with more damping than usual.
     Damped,
-    /// Not even so: their diagonal serves, and nothing is fed back.
+    /// Not even so: its diagonal serves, and nothing is fed back.
     Diagonal,
   };
 
-  /// `moments` must have all products and a sample. `plain_share` is how much the weights' own
+  /// `hessian` must have a sample. `plain_share` is how much the weights' own
   /// error counts, beside that of their products.
-  FeedbackFactor(const Hessian& moments, const ActOrder& order, float plain_share = 0);
-  /// From any symmetric matrix of `n` columns, which sums over this many samples.
-  FeedbackFactor(std::size_t n, std::size_t samples,
-                 const std::function<float(std::size_t, std::size_t)>& product,
-                 const ActOrder& order, float plain_share = 0);
+  FeedbackFactor(const Hessian& hessian, const ActOrder& order, float plain_share = 0);
 
   [[nodiscard]] std::size_t size() const { return columns_.size(); }
   /// The column that is taken j-th. Rows and columns of U are in this order.

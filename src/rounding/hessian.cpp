@@ -1,51 +1,128 @@
-#include "rounding/hessian.h"
+#include "bitlathe/hessian.h"
+
+#include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 #include <numeric>
 
+#include "bitlathe/quantize.h"
 #include "codecs/floats.h"
+#include "core/fail.h"
+#include "core/parallel.h"
 #include "rounding/blas.h"
+#include "tensor/tiles.h"
 
 namespace bitlathe {
 namespace {
 
 // Larger inputs are as good as infinite: sums of their squares would overflow.
 constexpr float kLargestInput = 1e12F;
-// A row's sum of squares is held to this many times the median of its batch.
-constexpr double kLongestRow = 16;
+// An input's energy, which is its sum of squares, is held to this many times its batch's median.
+constexpr double kMostEnergy = 16;
+// The sums are made in bands of this many rows, whatever the thread count.
+constexpr std::size_t kBandRows = 1024;
+
+void shorten_outliers(std::span<float> inputs, std::size_t width) {
+  std::vector<double> energies;
+  for (auto row = inputs.begin(); row != inputs.end(); row += static_cast<std::ptrdiff_t>(width))
+    energies.push_back(std::transform_reduce(&*row, &*row + width, &*row, 0.0F));
+  std::vector<double> sorted = energies;
+  const auto median = sorted.begin() + static_cast<std::ptrdiff_t>((sorted.size() - 1) / 2);
+  std::ranges::nth_element(sorted, median);
+  const double most = kMostEnergy * *median;
+  for (std::size_t row = 0; row < energies.size(); ++row) {
+    if (energies[row] <= most || most == 0) continue;
+    const auto factor = static_cast<float>(std::sqrt(most / energies[row]));
+    for (float& value : inputs.subspan(row * width, width)) value *= factor;
+  }
+}
 
 }  // namespace
 
-Hessian::Hessian(std::size_t columns, Keep keep)
-    : squares_(columns), products_(keep == Keep::AllProducts ? columns * columns : 0) {}
+Hessian::Hessian(std::size_t columns, Form form) {
+  if (columns == 0 || (columns > kMostColumns && form == Form::Full)) {
+    fail(columns == 0 ? ErrorCode::InvalidArgument : ErrorCode::LimitExceeded,
+         "a Hessian has from 1 to {} columns, not {}", kMostColumns, columns);
+  }
+  squares_.resize(columns);
+  if (form == Form::Full) products_.resize(columns * columns);
+}
 
-void Hessian::add(std::span<float> rows) {
+Hessian Hessian::from_matrix(const TensorData& matrix, std::size_t num_samples,
+                             std::size_t num_skipped) {
+  const Shape& shape = matrix.shape();
+  if (shape.size() != 2 || shape[0] != shape[1])
+    fail(ErrorCode::ShapeMismatch, "a Hessian is a square matrix, not of shape {}", shape);
+  check_is_float(matrix, "a Hessian");
+  check_values(matrix, FLT_MAX, "make a Hessian");
+  Hessian hessian(shape[0]);
+  dequantize_into(matrix, hessian.products_);
+  hessian.samples_ = num_samples;
+  hessian.skipped_ = num_skipped;
+  for (std::size_t i = 0; i < shape[0]; ++i) {
+    if ((hessian.squares_[i] = hessian.at(i, i)) >= 0) continue;
+    fail(ErrorCode::InvalidArgument, "a Hessian's diagonal holds sums of squares, not {} as at {}",
+         hessian.at(i, i), i);
+  }
+  return hessian;
+}
+
+void Hessian::update(const TensorData& inputs, const Context& context) {
+  if (inputs.shape().empty() || inputs.shape().back() != columns()) {
+    fail(ErrorCode::ShapeMismatch, "this Hessian takes inputs of shape [..., {}], not {}",
+         columns(), inputs.shape());
+  }
+  update(dequantize(inputs, context).as_slice<float>(), context);
+}
+
+void Hessian::update(std::span<const float> inputs, const Context& context) {
   const std::size_t width = columns();
-  std::vector<double> energies;
-  for (std::size_t first = 0; first < rows.size(); first += width) {
-    const std::span<const float> row = rows.subspan(first, width);
+  if (inputs.size() % width != 0) {
+    fail(ErrorCode::ShapeMismatch, "this Hessian takes inputs of {} values, and {} is no multiple",
+         width, inputs.size());
+  }
+  throw_if_cancelled(context);
+  std::vector<float> kept;
+  kept.reserve(products_.empty() ? 0 : inputs.size());
+  for (; !inputs.empty(); inputs = inputs.subspan(width)) {
+    const std::span<const float> row = inputs.first(width);
     if (find_unencodable(row, kLargestInput)) {
       ++skipped_;
       continue;
     }
+    ++samples_;
     for (std::size_t i = 0; i < width; ++i) squares_[i] += double{row[i]} * row[i];
-    if (first != energies.size() * width) std::ranges::copy(row, &rows[energies.size() * width]);
-    energies.push_back(std::transform_reduce(row.begin(), row.end(), row.begin(), 0.0F));
+    if (!products_.empty()) kept.insert(kept.end(), row.begin(), row.end());
   }
-  samples_ += energies.size();
-  if (products_.empty() || energies.empty()) return;
+  if (kept.empty()) return;
+  shorten_outliers(kept, width);
+  parallel_for(context, width, kBandRows, [&](std::size_t begin, std::size_t end) {
+    const blas::View<const float> band = {&kept[begin], width};
+    float* sums = &products_[begin * width];
+    blas::add_product(1, end - begin, begin, kept.size() / width, band, {kept.data(), width},
+                      {sums, width});
+    blas::add_gram(end - begin, kept.size() / width, band, {sums + begin, width});
+  });
+}
 
-  std::vector<double> sorted = energies;
-  const auto median = sorted.begin() + static_cast<std::ptrdiff_t>((sorted.size() - 1) / 2);
-  std::ranges::nth_element(sorted, median);
-  const double most = kLongestRow * *median;
-  for (std::size_t row = 0; row < energies.size(); ++row) {
-    if (energies[row] <= most || most == 0) continue;
-    const auto factor = static_cast<float>(std::sqrt(most / energies[row]));
-    for (float& value : rows.subspan(row * width, width)) value *= factor;
+void Hessian::merge(const Hessian& other) {
+  if (other.columns() != columns() || other.products_.size() != products_.size()) {
+    fail(ErrorCode::ShapeMismatch,
+         "Hessians must have one size and form to be merged, and these have {} and {} columns",
+         columns(), other.columns());
   }
-  blas::add_gram(width, energies.size(), {rows.data(), width}, products_.data());
+  std::ranges::transform(squares_, other.squares_, squares_.begin(), std::plus());
+  std::ranges::transform(products_, other.products_, products_.begin(), std::plus());
+  samples_ += other.samples_;
+  skipped_ += other.skipped_;
+}
+
+TensorData Hessian::matrix() const {
+  std::vector<float> values(columns() * columns());
+  for (std::size_t i = 0; i < values.size(); ++i) values[i] = at(i / columns(), i % columns());
+  return {std::move(values), {columns(), columns()}};
 }
 
 }  // namespace bitlathe

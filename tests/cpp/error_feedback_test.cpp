@@ -6,13 +6,12 @@
 #include <cmath>
 #include <numeric>
 
+#include "bitlathe/quantize.h"
 #include "engine/size_allocation.h"
 #include "support.h"
 
 namespace bitlathe::testing {
 namespace {
-
-using Keep = Hessian::Keep;
 
 // Two windows, and a last panel that is not full.
 constexpr std::size_t kLayerWidth = 512;
@@ -31,11 +30,11 @@ Floats correlated_inputs(std::size_t samples, unsigned seed) {
   return inputs;
 }
 
-const Hessian& moments() {
+const Hessian& hessian() {
   static const Hessian gathered = [] {
-    Hessian sums(kLayerWidth, Keep::AllProducts);
+    Hessian sums(kLayerWidth);
     Floats inputs = correlated_inputs(4096, 1);
-    sums.add(inputs);
+    sums.update(inputs);
     return sums;
   }();
   return gathered;
@@ -75,7 +74,7 @@ class ErrorFeedback : public ::testing::TestWithParam<DType> {
   /// As ggml decodes the result.
   Floats round(const Floats& weights) {
     std::vector<std::byte> bytes(codec.row_bytes(weights.size()));
-    loss = round_with_feedback(*codec.block_format, factor, weights, bytes.data());
+    loss = round_to_blocks(*codec.block_format, factor, weights, bytes.data());
     const auto type = static_cast<ggml_type>(*codec.gguf_type);
     EXPECT_TRUE(ggml_validate_row_data(type, bytes.data(), bytes.size()));
     Floats restored(weights.size());
@@ -85,14 +84,14 @@ class ErrorFeedback : public ::testing::TestWithParam<DType> {
   }
 
   const Codec& codec = codec_of(GetParam());
-  const FeedbackFactor factor{moments(), act_order_for({&codec.block_format, 1})};
+  const FeedbackFactor factor{hessian(), act_order_for({&codec.block_format, 1})};
   double loss = 0;
 };
 
 TEST_P(ErrorFeedback, LosesFarLessOnUnseenInputsThanImportanceAlone) {
   const Floats weights = weight_like(kRows * kLayerWidth, 2);
   const Floats unseen = correlated_inputs(16, 3);
-  const Floats importance(moments().squares().begin(), moments().squares().end());
+  const Floats importance(hessian().squares().begin(), hessian().squares().end());
   std::vector<std::byte> bytes(codec.row_bytes(weights.size()));
   Floats plain(weights.size());
   codec.encode({weights, importance}, bytes.data());
@@ -122,29 +121,78 @@ TEST_P(ErrorFeedback, KeepsZerosAndStaysFiniteAtEveryMagnitude) {
 INSTANTIATE_TEST_SUITE_P(, ErrorFeedback, ::testing::ValuesIn(block_types()),
                          ::testing::PrintToStringParamName());
 
+TEST(Hessian, IsThePlainSumWhateverTheThreadsAndBatches) {
+  // Wider than one band of sums.
+  constexpr std::size_t kWidth = 1030;
+  std::mt19937 random(6);
+  Floats inputs(24 * kWidth);
+  for (float& value : inputs) value = static_cast<float>(random() % 9) - 4;
+  Hessian whole(kWidth);
+  whole.update(TensorData(inputs, {2, 12, kWidth}), Context({.threads = 3}));
+  Hessian merged(kWidth);
+  Hessian rest(kWidth);
+  merged.update(std::span(inputs).first(5 * kWidth), Context({.threads = 1}));
+  rest.update(std::span(inputs).subspan(5 * kWidth));
+  merged.merge(rest);
+
+  EXPECT_EQ(merged.num_samples(), 24);
+  EXPECT_TRUE(merged.matrix() == whole.matrix());
+  for (const auto& [i, j] : {std::pair(0, 0), {7, 1029}, {1025, 3}, {1024, 1028}}) {
+    float sum = 0;
+    for (std::size_t at = 0; at < inputs.size(); at += kWidth)
+      sum += inputs[at + i] * inputs[at + j];
+    EXPECT_EQ(whole.at(i, j), sum);
+  }
+}
+
+TEST(Hessian, QuantizesAnySchemeWithFarLessErrorInTheProducts) {
+  const Floats weights = weight_like(kRows * kLayerWidth, 2);
+  const TensorData matrix(weights, {kRows, kLayerWidth});
+  const Floats unseen = correlated_inputs(16, 3);
+  for (const char* name : {"int8", "int4,channel", "uint4,group:48", "int4,channel:1",
+                           "uint4,offset,group:8:0", "nf4", "fp8_e4m3", "nvfp4", "mxfp4", "q4_k"}) {
+    const Scheme scheme = Scheme::parse(name);
+    const TensorData plain = quantize(matrix, scheme);
+    const TensorData fed = quantize(matrix, scheme, hessian(), Context({.threads = 3}));
+    EXPECT_TRUE(fed.meta() == plain.meta()) << name;
+    EXPECT_TRUE(fed == quantize(matrix, scheme, hessian(), Context({.threads = 1}))) << name;
+    EXPECT_LT(product_error(weights, dequantize(fed).iter<float>(), unseen),
+              0.5 * product_error(weights, dequantize(plain).iter<float>(), unseen))
+        << name;
+  }
+}
+
+TEST(Hessian, OfUnrelatedInputsLeavesSeparateScalesTheirPlainCodes) {
+  const TensorData matrix(weight_like(kRows * kLayerWidth, 2), {kRows, kLayerWidth});
+  Hessian diagonal(kLayerWidth, Hessian::Form::Diagonal);
+  diagonal.update(correlated_inputs(64, 1));
+  const Scheme scheme = Scheme::parse("uint4,group:32");
+  EXPECT_TRUE(quantize(matrix, scheme, diagonal) == quantize(matrix, scheme));
+}
+
 TEST(Hessian, SkipsAndCountsRowsThatAreNotFinite) {
-  Hessian sums(2, Keep::AllProducts);
+  Hessian sums(2);
   Floats rows = {1, 2, NAN, 5, 3, -1, 0, INFINITY};
-  sums.add(rows);
-  EXPECT_EQ(sums.samples(), 2);
-  EXPECT_EQ(sums.skipped(), 2);
+  sums.update(rows);
+  EXPECT_EQ(sums.num_samples(), 2);
+  EXPECT_EQ(sums.num_skipped(), 2);
   EXPECT_THAT(sums.squares(), ::testing::ElementsAre(10, 5));
-  EXPECT_EQ(sums.product(0, 1), -1);
-  EXPECT_EQ(sums.product(1, 1), 5);
+  EXPECT_EQ(sums.at(0, 1), -1);
+  EXPECT_EQ(sums.at(1, 1), 5);
 }
 
 TEST(Hessian, OneHugeRowCountsInTheSquaresButDoesNotDrownTheProducts) {
-  Hessian sums(2, Keep::AllProducts);
+  Hessian sums(2);
   Floats rows = {55000, 0, 0, 1, 0, 1};
-  sums.add(rows);
+  sums.update(rows);
   EXPECT_EQ(sums.squares()[0], 55000.0 * 55000);
-  EXPECT_LT(sums.product(0, 0), 100 * sums.product(1, 1));
+  EXPECT_LT(sums.at(0, 0), 100 * sums.at(1, 1));
 }
 
 TEST(FeedbackFactor, TakesImportantColumnsFirstWithinTheirRuns) {
-  Hessian sums(8, Keep::AllProducts);
+  Hessian sums(8);
   Floats row = {1, 2, 4, 3, 1, 9, 6, 5};
-  sums.add(row);
+  sums.update(row);
   const auto order = [&](const ActOrder& wanted) {
     const FeedbackFactor factor(sums, wanted);
     std::vector<std::size_t> columns(8);
@@ -158,8 +206,8 @@ TEST(FeedbackFactor, TakesImportantColumnsFirstWithinTheirRuns) {
 TEST(FeedbackFactor, DampsMoreAndThenFallsBackToTheDiagonal) {
   // Two columns whose correlation is beyond 1, as rounding could leave it.
   const auto quality = [](float between) {
-    const auto product = [=](std::size_t i, std::size_t j) { return i == j ? 1 : between; };
-    return FeedbackFactor(2, 1000, product, {}).quality();
+    const TensorData sums(Floats{1, between, between, 1}, {2, 2});
+    return FeedbackFactor(Hessian::from_matrix(sums, 1000), {}).quality();
   };
   EXPECT_EQ(quality(1), FeedbackFactor::Quality::Full);
   EXPECT_EQ(quality(1.3F), FeedbackFactor::Quality::Damped);

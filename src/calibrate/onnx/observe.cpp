@@ -10,7 +10,7 @@
 namespace bitlathe::onnx {
 namespace {
 
-/// Over all samples, for each layer. More take time and change the moments little.
+/// Over all samples, for each layer. More take time and change the Hessian little.
 constexpr std::size_t kInputVectors = 8192;
 
 struct Task {
@@ -24,13 +24,14 @@ std::vector<Task> tasks_for(const Model& model, Observations& observations, std:
   const Links links(model);
   const std::size_t most = divide_up(kInputVectors, samples);
   for (const Node& node : model.graph.nodes) {
-    const auto found = observations.moments.find(node.name);
-    if (found == observations.moments.end()) continue;
+    const auto found = observations.inputs.find(node.name);
+    if (found == observations.inputs.end()) continue;
     const Layer layer = *layer_of(node, model, links);
     const Shape& shape = model.floats(layer.weight)->shape();
-    tasks.push_back({layer.input, [=, &node](const TensorData& input, std::size_t sample) {
-                       found->second.add(input_vectors(node, layer, shape, input, most, sample));
-                     }});
+    tasks.push_back(
+        {layer.input, [=, &node, &context](const TensorData& input, std::size_t sample) {
+           found->second.add(input_vectors(node, layer, shape, input, most, sample), context);
+         }});
   }
   for (auto& entry : observations.histograms) {
     tasks.push_back({entry.first, [&](const TensorData& value, std::size_t) {

@@ -19,7 +19,7 @@ struct Observations {
   std::map<std::string, CalibrationData> histograms = {};
   std::map<std::string, ChannelStatistics>* channels = nullptr;
   /// By node.
-  std::map<std::string, InputMoments> moments = {};
+  std::map<std::string, InputStatistics> inputs = {};
 
   void add_histograms(const Names& values, std::size_t bins = CalibrationOptions().num_bins);
 };

@@ -2,12 +2,14 @@
 
 #include "calibrate/onnx/observe.h"
 #include "calibrate/onnx/output_errors.h"
+#include "commands/driver.h"
 #include "commands/onnx/graph_commands.h"
 #include "core/fail.h"
 #include "core/sizes.h"
 #include "files/io/input_file.h"
 #include "models/onnx/open_graph.h"
 #include "models/onnx/prepare.h"
+#include "outputs/onnx/onnx_output.h"
 #include "report/fields.h"
 
 namespace bitlathe::onnx {
@@ -31,7 +33,7 @@ std::pair<std::string, std::size_t> stored_type(int code) {
 }
 
 void require_data(const std::string& data, std::string_view command) {
-  if (!data.empty() && data != "auto") return;
+  if (!data.empty() && data != kOwnText) return;
   fail(ErrorCode::InvalidArgument,
        "{} needs inputs to run an ONNX model on; pass --data with a .npy, .npz or .safetensors "
        "file, or a folder of them",
@@ -39,6 +41,10 @@ void require_data(const std::string& data, std::string_view command) {
 }
 
 }  // namespace
+
+Report quantize_model(const Recipe& recipe, const Context& context) {
+  return drive<OnnxOutput>(recipe, context);
+}
 
 Report inspect_model(const std::string& input, const Context& context) {
   const Model model = open_model(input, {.external_data = false}, context);

@@ -1,15 +1,13 @@
 // The commands, for ONNX models. A build without ONNX has them fail and say so.
 #pragma once
 
-#include <filesystem>
-#include <string_view>
-
 #include "bitlathe/commands.h"
 #include "bitlathe/files.h"
+#include "outputs/recipe.h"
 
 namespace bitlathe::onnx {
 
-Report quantize_model(const QuantizeFileOptions& options, const Context& context);
+Report quantize_model(const Recipe& recipe, const Context& context);
 Report inspect_model(const std::string& input, const Context& context);
 Report compare_models(const CompareFilesOptions& options, const Context& context);
 /// Of each value that static int8 needs a range for.

@@ -7,8 +7,8 @@
 
 #include "core/parallel.h"
 #include "core/sizes.h"
-#include "diagnosis/tables.h"
 #include "engine/overrides.h"
+#include "report/fields.h"
 
 namespace bitlathe::onnx {
 namespace {
@@ -21,16 +21,12 @@ struct Section {
   const NodeOutcome* first;
   ModelPart part;
   std::set<std::string> quantized = {};
-  /// What keeping those in float would add.
-  std::size_t extra_bytes = 0;
 };
 
 std::vector<Section> sections_of(std::span<const NodeOutcome> nodes) {
   const auto has_weights = [](const NodeOutcome& node) { return node.weights != nullptr; };
   const std::size_t layers_each =
       divide_up(std::ranges::count_if(nodes, has_weights), kMostSections);
-  std::map<const TensorData*, std::size_t> users;
-  for (const NodeOutcome& node : nodes) ++users[node.weights];
   std::vector<Section> sections;
   for (const NodeOutcome& node : nodes) {
     if (has_weights(node) && (sections.empty() || sections.back().part.tensors == layers_each))
@@ -39,12 +35,6 @@ std::vector<Section> sections_of(std::span<const NodeOutcome> nodes) {
     Section& section = sections.back();
     if (node.form != Form::Float) section.quantized.insert(node.step->node);
     if (!has_weights(node)) continue;
-    if (node.form != Form::Float) {
-      // Shared weights would be stored in both forms.
-      const std::size_t in_float = sizeof(float) * node.weights->num_elements();
-      section.extra_bytes +=
-          in_float - std::min(in_float, users[node.weights] == 1 ? node.bytes : 0);
-    }
     section.part.tensors += 1;
     section.part.weights += node.own_weights();
     section.part.bytes += node.bytes;
@@ -52,6 +42,34 @@ std::vector<Section> sections_of(std::span<const NodeOutcome> nodes) {
     section.part.loss += std::pow(node.error.relative_rmse(), 2);
   }
   return sections;
+}
+
+/// What keeping the section's nodes in float would add. Weights that several nodes share are stored
+/// once in each form that any of them has.
+std::size_t float_cost(const Section& section, std::span<const NodeOutcome> nodes) {
+  struct Forms {
+    bool is_changed = false;
+    bool has_float = false;
+    bool keeps_codes = false;
+    std::size_t code_bytes = 0;
+  };
+  std::map<const TensorData*, Forms> forms;
+  for (const NodeOutcome& node : nodes) {
+    if (node.weights == nullptr) continue;
+    Forms& it = forms[node.weights];
+    const bool is_float = node.form == Form::Float;
+    (is_float                                      ? it.has_float
+     : section.quantized.contains(node.step->node) ? it.is_changed
+                                                   : it.keeps_codes) = true;
+    it.code_bytes += is_float ? 0 : node.bytes;
+  }
+  std::size_t added = 0;
+  std::size_t freed = 0;
+  for (const auto& [weights, it] : forms) {
+    if (it.is_changed && !it.has_float) added += sizeof(float) * weights->num_elements();
+    if (it.is_changed && !it.keeps_codes) freed += it.code_bytes;
+  }
+  return added - std::min(added, freed);
 }
 
 double squared(double error) { return std::isfinite(error) ? error * error : 0; }
@@ -69,6 +87,7 @@ void measure_alone(std::span<Section> sections, const ErrorWithout& error_withou
 }
 
 std::vector<Suggestion> suggest(std::span<const Section> sections,
+                                std::span<const NodeOutcome> nodes,
                                 const ErrorWithout& error_without) {
   double loss = 0;
   for (const Section& section : sections) loss += section.part.loss;
@@ -79,7 +98,7 @@ std::vector<Suggestion> suggest(std::span<const Section> sections,
     const std::string_view format = names.size() == 1 ? "^{}$=f32" : "^({})$=f32";
     suggestions.push_back({fmt::format(fmt::runtime(format), fmt::join(names, "|")),
                            {i},
-                           sections[i].extra_bytes,
+                           float_cost(sections[i], nodes),
                            sections[i].part.loss / loss});
   }
   suggestions = best_suggestions(std::move(suggestions));
@@ -117,16 +136,19 @@ Table histogram_table(std::vector<Section> sections,
 }  // namespace
 
 void diagnose(std::span<const NodeOutcome> nodes, const std::map<std::string, InputValues>& inputs,
-              const ErrorWithout& error_without, const Context& context, Report& report) {
+              const ErrorWithout& error_without, Advice advice, const Context& context,
+              Report& report) {
   std::vector<Section> sections = sections_of(nodes);
   if (error_without) measure_alone(sections, error_without, context);
   const LossMeasure measure = error_without ? LossMeasure::OutputError : LossMeasure::WeightError;
   std::vector<ModelPart> parts(sections.size());
   std::ranges::transform(sections, parts.begin(), &Section::part);
-  report.summary.push_back(measure_field(measure));
-  report.tables.insert(report.tables.end(), {part_table("layers", parts, measure),
-                                             histogram_table(sections, inputs, context),
-                                             suggestion_table(suggest(sections, error_without))});
+  std::vector<Suggestion> suggestions;
+  if (advice == Advice::Overrides) suggestions = suggest(sections, nodes, error_without);
+  append(report.summary, diagnosis_fields(measure, advice));
+  report.tables.insert(report.tables.end(),
+                       {part_table("layers", parts, measure),
+                        histogram_table(sections, inputs, context), suggestion_table(suggestions)});
 }
 
 }  // namespace bitlathe::onnx

@@ -7,6 +7,7 @@
 
 #include "bitlathe/calibration.h"
 #include "diagnosis/onnx/node_report.h"
+#include "diagnosis/tables.h"
 
 namespace bitlathe::onnx {
 
@@ -19,6 +20,7 @@ struct InputValues {
 /// Adds the tables of --report. `inputs` are by node. Without `error_without`, which need not be
 /// told of nodes that are in float already, the weights alone are judged.
 void diagnose(std::span<const NodeOutcome> nodes, const std::map<std::string, InputValues>& inputs,
-              const ErrorWithout& error_without, const Context& context, Report& report);
+              const ErrorWithout& error_without, Advice advice, const Context& context,
+              Report& report);
 
 }  // namespace bitlathe::onnx

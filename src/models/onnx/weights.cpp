@@ -8,17 +8,13 @@
 #include "core/fail.h"
 #include "core/parallel.h"
 #include "core/sizes.h"
-#include "rounding/blas.h"
-#include "rounding/feedback_factor.h"
+#include "rounding/error_feedback.h"
 
 namespace bitlathe::onnx {
 namespace {
 
 constexpr std::size_t kLongestSpan = 1536;
 constexpr float kLargestPair = 128;
-/// Rows that are rounded together, and columns whose errors are fed back in one product.
-constexpr std::size_t kPanelRows = 128;
-constexpr std::size_t kWindow = 32;
 constexpr int kInt4Code = 22;
 
 /// To nearest, ties to even, for |x| < 2^22.
@@ -48,9 +44,10 @@ float block_scale(std::span<const float> values) {
   return best;
 }
 
-class Rounder {
+/// A layer's scales and codes, as ONNX Runtime's kernels need them.
+class LayerCodes {
  public:
-  Rounder(const Model& model, const Layer& layer, const RoundingOptions& options)
+  LayerCodes(const Model& model, const Layer& layer, const RoundingOptions& options)
       : layer_(layer),
         options_(options),
         matrix_(matrix_of(model, layer)),
@@ -78,7 +75,7 @@ class Rounder {
       }
     });
     if (options_.feedback) {
-      for (const InputMoments::Span& span : options_.inputs->spans()) round_span(span, context);
+      for (const InputStatistics::Span& span : options_.inputs->spans()) round_span(span, context);
     }
     RoundedWeights result;
     result.block_size = block_;
@@ -143,35 +140,18 @@ class Rounder {
     return value - code * scale;
   }
 
-  void round_span(const InputMoments::Span& span, const Context& context) {
-    const FeedbackFactor factor(span.moments, {});
-    const std::size_t size = factor.size();
+  void round_span(const InputStatistics::Span& span, const Context& context) {
+    const FeedbackFactor factor(span.hessian, {});
     const std::size_t group_rows = layer_.rows / layer_.groups;
     parallel_for(context, group_rows, kPanelRows, [&](std::size_t begin, std::size_t end) {
-      const std::size_t rows = end - begin;
       const std::size_t top = span.group * group_rows + begin;
-      // [position in the factor's order][row]. Once rounded, a value gives way to its error.
-      std::vector<float> values(size * rows);
-      for (std::size_t row = 0; row < rows; ++row) {
-        const float* source = &weights_[(top + row) * layer_.columns + span.first];
-        for (std::size_t j = 0; j < size; ++j) values[j * rows + row] = source[factor.column(j)];
-      }
-      const auto feed_back = [&](std::size_t first, std::size_t last, std::size_t limit) {
-        if (last == limit) return;
-        blas::subtract_product(limit - last, rows, last - first, {factor.at(first, last), size},
-                               {&values[first * rows], rows}, {&values[last * rows], rows});
+      const auto round_column = [&](std::size_t position, const float* values, float* errors) {
+        const std::size_t column = span.first + factor.column(position);
+        for (std::size_t row = 0; row < end - begin; ++row)
+          errors[row] = round_one(top + row, column, values[row]) / *factor.at(position, position);
       };
-      for (std::size_t window = 0; window < size; window += kWindow) {
-        const std::size_t limit = std::min(window + kWindow, size);
-        for (std::size_t j = window; j < limit; ++j) {
-          for (std::size_t row = 0; row < rows; ++row) {
-            float& value = values[j * rows + row];
-            value = round_one(top + row, span.first + factor.column(j), value) / *factor.at(j, j);
-          }
-          feed_back(j, j + 1, limit);
-        }
-        feed_back(window, limit, size);
-      }
+      round_panel(factor, {&weights_[top * layer_.columns + span.first], layer_.columns},
+                  end - begin, {1, round_column});
     });
   }
 
@@ -211,18 +191,17 @@ class Rounder {
 
 }  // namespace
 
-InputMoments::InputMoments(const Layer& layer, bool with_products)
+InputStatistics::InputStatistics(const Layer& layer, bool with_hessians)
     : columns_(layer.columns), sums_(layer.groups * layer.columns) {
   const std::size_t length = divide_up(columns_, divide_up(columns_, kLongestSpan));
-  for (std::size_t group = 0; with_products && group < layer.groups; ++group) {
+  for (std::size_t group = 0; with_hessians && group < layer.groups; ++group) {
     for (std::size_t first = 0; first < columns_; first += length) {
-      spans_.push_back(
-          {group, first, {std::min(length, columns_ - first), Hessian::Keep::AllProducts}});
+      spans_.push_back({group, first, Hessian(std::min(length, columns_ - first))});
     }
   }
 }
 
-void InputMoments::add(std::span<const float> vectors) {
+void InputStatistics::add(std::span<const float> vectors, const Context& context) {
   const std::size_t width = sums_.size();
   for (std::size_t first = 0; first < vectors.size(); first += width) {
     const std::span<const float> vector = vectors.subspan(first, width);
@@ -235,13 +214,13 @@ void InputMoments::add(std::span<const float> vectors) {
     part.clear();
     for (std::size_t first = span.group * columns_ + span.first; first < vectors.size();
          first += width) {
-      part.insert(part.end(), &vectors[first], &vectors[first] + span.moments.columns());
+      part.insert(part.end(), &vectors[first], &vectors[first] + span.hessian.columns());
     }
-    span.moments.add(part);
+    span.hessian.update(part, context);
   }
 }
 
-double InputMoments::mean(std::size_t group, std::size_t column) const {
+double InputStatistics::mean(std::size_t group, std::size_t column) const {
   return count_ == 0 ? 0 : sums_[group * columns_ + column] / static_cast<double>(count_);
 }
 
@@ -263,10 +242,10 @@ RoundedWeights round_weights(const Model& model, const Layer& layer, const Round
   RoundingOptions usable = options;
   usable.feedback =
       options.feedback && options.inputs != nullptr && !options.inputs->spans().empty() &&
-      std::ranges::all_of(options.inputs->spans(), [](const InputMoments::Span& span) {
-        return span.moments.samples() != 0;
+      std::ranges::all_of(options.inputs->spans(), [](const InputStatistics::Span& span) {
+        return span.hessian.num_samples() != 0;
       });
-  return Rounder(model, layer, usable).round(model.floats(layer.weight)->shape(), context);
+  return LayerCodes(model, layer, usable).round(model.floats(layer.weight)->shape(), context);
 }
 
 }  // namespace bitlathe::onnx

@@ -11,18 +11,18 @@
 #include <vector>
 
 #include "bitlathe/error_measures.h"
+#include "bitlathe/hessian.h"
 #include "models/onnx/placement.h"
-#include "rounding/hessian.h"
 
 namespace bitlathe::onnx {
 
-/// The mean and the second moments of the vectors that a layer's rows multiply.
-class InputMoments {
+/// The mean and the Hessians of the vectors that a layer's rows multiply.
+class InputStatistics {
  public:
-  InputMoments(const Layer& layer, bool with_products);
+  InputStatistics(const Layer& layer, bool with_hessians);
 
   /// As input_vectors gives them.
-  void add(std::span<const float> vectors);
+  void add(std::span<const float> vectors, const Context& context);
 
   /// Zero if nothing was seen.
   [[nodiscard]] double mean(std::size_t group, std::size_t column) const;
@@ -31,7 +31,7 @@ class InputMoments {
   struct Span {
     std::size_t group;
     std::size_t first;
-    Hessian moments;
+    Hessian hessian;
   };
   [[nodiscard]] const std::vector<Span>& spans() const { return spans_; }
 
@@ -48,7 +48,7 @@ struct RoundedWeights {
   /// [rows], or for blocks [blocks, rows].
   TensorData scales;
   std::size_t block_size = 0;
-  /// What rounding takes from the mean of each row's output, which the bias can give back.
+  /// Bias correction: what rounding takes from the mean of each row's output.
   std::vector<float> bias_correction;
   ErrorMeasures error;
 };
@@ -59,7 +59,7 @@ struct RoundingOptions {
   std::size_t block_size = 0;
   /// For each row, or empty.
   std::span<const float> least_scales = {};
-  const InputMoments* inputs = nullptr;
+  const InputStatistics* inputs = nullptr;
   /// Makes up for each error in the columns that are still to be rounded.
   bool feedback = false;
 };

@@ -9,34 +9,29 @@
 
 #include "codecs/scaled.h"
 #include "core/fail.h"
-#include "core/parallel.h"
-#include "diagnosis/plan_report.h"
-#include "engine/execute.h"
-#include "files/io/output_folder.h"
 #include "files/io/paths.h"
-#include "files/tensor_file/tensor_file.h"
 #include "models/compressed_tensors.h"
 #include "models/open_model.h"
 #include "models/roles.h"
-#include "outputs/tensor_file/tensor_file_plan.h"
+#include "outputs/tensor_file/tensor_file_output.h"
+#include "tensor/default_granularity.h"
 
 namespace bitlathe {
 namespace {
 
 namespace fs = std::filesystem;
 
-/// What loaders' 4-bit kernels expect, and the smallest that they take.
-constexpr std::size_t kLoaderGroup = 128;
+/// The groups that loaders' kernels take.
+constexpr std::size_t kLargestGroup = 128;
 constexpr std::size_t kSmallestGroup = 32;
 
 /// Empty for "keep".
-std::optional<Scheme> scheme_for(std::string_view text, const TensorRecipe& recipe) {
+std::optional<Scheme> scheme_for(std::string_view text, const Recipe& recipe) {
   if (means_keep(text)) return std::nullopt;
   Scheme scheme = Scheme::parse(text);
   if (!names_granularity(text)) {
-    scheme.granularity = recipe.granularity.value_or(scheme.dtype == DType::QInt4
-                                                         ? Granularity::per_group(kLoaderGroup)
-                                                         : Granularity::per_channel());
+    scheme.granularity =
+        recipe.granularity.value_or(default_granularity(scheme.dtype, WeightUse::Checkpoint));
   }
   Granularity& granularity = scheme.granularity;
   if (granularity == Granularity::per_row()) granularity = Granularity::per_channel();
@@ -61,7 +56,7 @@ void plan_linear(PlannedTensor& tensor, Scheme scheme, const CheckpointConfig& c
   Granularity& granularity = scheme.granularity;
   if (granularity.kind == Granularity::Kind::Group && row % granularity.group_size != 0) {
     tensor.reason = fmt::format("rows of {} are not a multiple of {}", row, granularity.group_size);
-    std::size_t group = std::bit_floor(std::min(granularity.group_size, kLoaderGroup));
+    std::size_t group = std::bit_floor(std::min(granularity.group_size, kLargestGroup));
     while (row % group != 0) group /= 2;
     granularity.group_size = group;
     if (group < kSmallestGroup)
@@ -96,9 +91,9 @@ std::string_view why_in_float(ModuleKind kind) {
   }
 }
 
-Plan plan_tensors(const TensorFile& file, const CheckpointConfig& config,
-                  const TensorRecipe& recipe) {
-  Plan plan{.scheme = scheme_for(recipe.scheme, recipe)->name()};
+Plan plan_tensors(const TensorFile& file, const CheckpointConfig& config, const std::string& usual,
+                  const Recipe& recipe) {
+  Plan plan{.scheme = scheme_for(usual, recipe)->name()};
   std::vector<std::string> matrices;
   std::size_t experts = 0;
   for (const StoredTensor& source : file.tensors) {
@@ -125,7 +120,7 @@ Plan plan_tensors(const TensorFile& file, const CheckpointConfig& config,
       continue;
     }
     if (rule == nullptr) tensor.reason = "the scheme";
-    if (const auto scheme = scheme_for(rule != nullptr ? rule->scheme : recipe.scheme, recipe)) {
+    if (const auto scheme = scheme_for(rule != nullptr ? rule->scheme : usual, recipe)) {
       plan_linear(tensor, *scheme, config);
     }
   }
@@ -141,8 +136,8 @@ Plan plan_tensors(const TensorFile& file, const CheckpointConfig& config,
   return plan;
 }
 
-/// Settles where everything goes, and gives the place of each packed tensor's shape.
-std::map<const PlannedTensor*, std::size_t> lay_out(Plan& plan, SafetensorsMetadata metadata) {
+/// Settles where everything goes, and gives each packed tensor's shape by its place.
+std::map<std::size_t, Shape> lay_out(Plan& plan, SafetensorsMetadata metadata) {
   std::vector<StoredTensor> arrays;
   for (const PlannedTensor& tensor : plan.tensors) {
     const auto add = [&](std::string_view ending, Shape shape, DType dtype) {
@@ -169,7 +164,7 @@ std::map<const PlannedTensor*, std::size_t> lay_out(Plan& plan, SafetensorsMetad
   metadata["format"] = "pt";
   FileLayout layout = lay_out_safetensors(metadata, arrays);
 
-  std::map<const PlannedTensor*, std::size_t> shapes;
+  std::map<std::size_t, Shape> shapes;
   std::size_t next = 0;
   for (PlannedTensor& tensor : plan.tensors) {
     const auto place = [&] {
@@ -178,7 +173,7 @@ std::map<const PlannedTensor*, std::size_t> lay_out(Plan& plan, SafetensorsMetad
     };
     tensor.offset = place();
     if (!tensor.scales) continue;
-    if (tensor.scales->excess_codes) shapes[&tensor] = place();
+    if (tensor.scales->excess_codes) shapes[place()] = tensor.source->meta.shape();
     tensor.scales->offsets[Scales] = place();
   }
   plan.header = std::move(layout.header);
@@ -186,14 +181,17 @@ std::map<const PlannedTensor*, std::size_t> lay_out(Plan& plan, SafetensorsMetad
   return shapes;
 }
 
-void write_description(const Plan& plan, const CheckpointConfig& config, const fs::path& from,
-                       const fs::path& to) {
+std::map<std::string, Scheme> quantized_modules(const Plan& plan) {
   std::map<std::string, Scheme> modules;
   for (const PlannedTensor& tensor : plan.tensors) {
     if (tensor.scales)
       modules[std::string(*module_of_weight(tensor.source->name))] = tensor.scales->scheme;
   }
-  const std::string text = config.with_quantization(modules);
+  return modules;
+}
+
+void write_description(const CheckpointConfig& config, const std::string& text,
+                       const fs::path& from, const fs::path& to) {
   OutputFile output(to / "config.json");
   output.write(0, std::as_bytes(std::span(text)));
   output.commit();
@@ -208,41 +206,42 @@ void write_description(const Plan& plan, const CheckpointConfig& config, const f
 
 }  // namespace
 
-Report quantize_to_checkpoint(const QuantizeFileOptions& options, const Context& context) {
-  const TensorRecipe recipe(options);
-  scheme_for(recipe.scheme, recipe);
+CheckpointOutput::CheckpointOutput(const Recipe& recipe)
+    : recipe_(recipe), scheme_(recipe.scheme.empty() ? "int8" : recipe.scheme) {
+  // This says so if it is a preset for GGUF, or no scheme at all.
+  tensor_scheme(scheme_, {}, {});
+  if (recipe.granularity) scheme_ += "," + recipe.granularity->name();
+  scheme_for(scheme_, recipe);
   for (const Overrides::Rule& rule : recipe.overrides.rules()) scheme_for(rule.scheme, recipe);
-  std::optional<OutputFolder> folder;
-  using enum OutputFolder::Existing;
-  if (!options.dry_run) folder.emplace(options.output, options.force ? Replace : Refuse);
+}
 
-  const fs::path input = resolve_input(options.input, context);
-  const fs::path source = is_folder(input) ? input : input.parent_path() / ".";
-  const TensorFile file = read_tensor_file(input);
+TensorFile CheckpointOutput::open(const Context& context) const {
+  TensorFile file = read_tensor_file(resolve_input(recipe_.input, context));
   if (file.container == Container::Gguf) {
     fail(ErrorCode::InvalidArgument,
          "\"{}\" names a folder, which is made from a checkpoint; for {}, end the output in .gguf",
-         options.output.string(), options.input);
+         recipe_.output.string(), recipe_.input);
   }
-  const CheckpointConfig config(source);
-  refuse_foreign_codes(file);
-  Plan plan = plan_tensors(file, config, recipe);
-  const auto shapes = lay_out(plan, file.metadata);
-  if (options.dry_run) return report_plan(options, plan, total_size(file.files), {});
+  return file;
+}
 
-  folder->refuse_to_replace(file.files);
-  write_description(plan, config, source, folder->path());
-  OutputFile weights(folder->path() / kSafetensorsName);
-  const std::vector<ErrorMeasures> measures = execute(plan, weights, context);
-  Report report = report_plan(options, plan, total_size(file.files), measures);
-  if (!options.report.empty()) diagnose(outcomes_of(plan, measures, {}), context, report);
-  for (const auto& [tensor, offset] : shapes) {
-    weights.write(offset, std::as_bytes(std::span(tensor->source->meta.shape())));
-  }
-  weights.commit();
-  throw_if_cancelled(context);
-  folder->commit();
-  return report;
+PlannedFiles CheckpointOutput::plan(TensorFile opened) const {
+  const auto file = std::make_shared<const TensorFile>(std::move(opened));
+  const fs::path source = file->files[0].parent_path() / ".";
+  const CheckpointConfig config(source);
+  refuse_foreign_codes(*file);
+  Plan plan = plan_tensors(*file, config, scheme_, recipe_);
+  const auto finish = [=, shapes = lay_out(plan, file->metadata),
+                       text =
+                           config.with_quantization(quantized_modules(plan))](OutputFile& weights) {
+    for (const auto& [offset, shape] : shapes)
+      weights.write(offset, std::as_bytes(std::span(shape)));
+    write_description(config, text, source, weights.temporary_path().parent_path());
+  };
+  return {.files = {{kSafetensorsName, std::move(plan), finish}},
+          .sources = file,
+          .input_bytes = total_size(file->files),
+          .in_folder = true};
 }
 
 }  // namespace bitlathe

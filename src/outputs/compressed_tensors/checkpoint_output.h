@@ -1,10 +1,21 @@
 #pragma once
 
-#include "bitlathe/commands.h"
+#include "files/tensor_file/tensor_file.h"
+#include "outputs/planned_files.h"
 
 namespace bitlathe {
 
-/// `quantize` with a folder as its output: a compressed-tensors checkpoint.
-Report quantize_to_checkpoint(const QuantizeFileOptions& options, const Context& context);
+/// A compressed-tensors folder. commands/driver.h says what each step is for.
+class CheckpointOutput {
+ public:
+  explicit CheckpointOutput(const Recipe& recipe);
+
+  [[nodiscard]] TensorFile open(const Context& context) const;
+  [[nodiscard]] PlannedFiles plan(TensorFile opened) const;
+
+ private:
+  const Recipe& recipe_;
+  std::string scheme_;
+};
 
 }  // namespace bitlathe

@@ -1,84 +1,84 @@
 #include "outputs/gguf/gguf_output.h"
 
-#include <optional>
+#include <fmt/format.h>
 
-#include "calibrate/calibrated_run.h"
-#include "core/fail.h"
-#include "core/parallel.h"
-#include "diagnosis/plan_report.h"
-#include "diagnosis/tables.h"
+#include <random>
+
+#include "calibrate/steps.h"
 #include "engine/execute.h"
 #include "models/open_model.h"
-#include "outputs/gguf/gguf_plan.h"
-#include "report/fields.h"
+#include "outputs/gguf/runnable_file.h"
 
 namespace bitlathe {
 namespace {
 
-bool is_calibrated(const QuantizeFileOptions& options) {
-  return !options.calibration.empty() || !options.size.empty();
-}
-
-void check_combination(const QuantizeFileOptions& options) {
-  const auto refuse = [](bool clash, std::string_view message) {
-    if (clash) fail(ErrorCode::InvalidArgument, "{}", message);
-  };
-  refuse(!options.size.empty() && !options.scheme.empty(),
-         "--size chooses the types itself; give it or --scheme, not both");
-  refuse(
-      is_calibrated(options) && !options.imatrix.empty(),
-      "--calibration and --size measure all that an imatrix holds, and more; leave out --imatrix");
-  refuse(!is_calibrated(options) && options.tokens != 0,
-         "--tokens counts tokens of calibration text; give --calibration too");
-  if (!options.size.empty()) SizeTarget::check_syntax(options.size);
-  memory_limit(options.max_memory);
+/// A dry run must leave the output's folder, and any work of an interrupted run there, alone.
+std::filesystem::path work_place(const Recipe& recipe) {
+  if (!recipe.dry_run) return recipe.output;
+  return std::filesystem::temp_directory_path() / fmt::format("{:x}", std::random_device()());
 }
 
 }  // namespace
 
-Report quantize_to_gguf(const QuantizeFileOptions& options, const Context& context) {
-  // What can be wrong with the command shows before a long download.
-  check_combination(options);
-  GgufRecipe recipe(options.scheme, options.overrides);
-  recipe.calibrated = is_calibrated(options);
-  std::optional<Imatrix> imatrix;
-  if (!options.imatrix.empty()) imatrix = Imatrix::read(options.imatrix);
-  std::optional<OutputFile> output;
-  if (!options.dry_run) output.emplace(options.output);
+GgufOutput::GgufOutput(const Recipe& recipe)
+    : recipe_(recipe), types_(recipe.scheme, recipe.overrides) {
+  types_.calibrated = recipe.calibration.has_value();
+  if (!recipe.size.empty()) SizeTarget::check_syntax(recipe.size);
+  if (!recipe.imatrix.empty()) imatrix_ = Imatrix::read(recipe.imatrix);
+}
 
-  const GgufModel model = open_language_model(options.input, context);
-  refuse_to_replace(model.files, options.output);
-  refuse_to_replace(std::vector<std::filesystem::path>{options.imatrix, options.calibration},
-                    options.output);
-  const std::size_t input_bytes = total_size(model.files);
+GgufModel GgufOutput::open(const Context& context) const {
+  return open_language_model(recipe_.input, context);
+}
+
+GgufOutput::Draft GgufOutput::plan(GgufModel opened) const {
+  const auto model = std::make_shared<const GgufModel>(std::move(opened));
   std::optional<SizeTarget> target;
-  if (!options.size.empty()) target.emplace(options.size, model, recipe);
-  Plan plan = target ? target->smallest() : plan_gguf(model, recipe, imatrix ? &*imatrix : nullptr);
+  if (!recipe_.size.empty()) target.emplace(recipe_.size, *model, types_);
+  Plan plan =
+      target ? target->smallest() : plan_gguf(*model, types_, imatrix_ ? &*imatrix_ : nullptr);
+  return {model,
+          std::move(target),
+          {{{recipe_.output, std::move(plan)}}, model, total_size(model->files)}};
+}
 
+PlannedFiles GgufOutput::calibrate(Draft draft, const Context& context) const {
+  auto& [model, target, planned] = draft;
   // A preset's plan needs no measurements, so its dry run makes none.
-  std::optional<CalibratedRun> run;
-  if (target || (recipe.calibrated && !options.dry_run)) {
-    require_finite(model.tensors, context);
-    run.emplace(options, model, plan, target ? &*target : nullptr, context);
-  }
-  if (target) plan = target->choose(run->measure_costs(*target));
-  if (run && !options.dry_run) run->round(plan);
+  if (!recipe_.calibration || (recipe_.dry_run && !target)) return std::move(planned);
+  require_finite(model->tensors, context);
+  Plan& plan = planned.files.front().plan;
+  const TextSource source = read_text_source(*recipe_.calibration, model->tensors);
+  planned.work =
+      std::make_shared<WorkFolder>(work_place(recipe_), work_fingerprint(model->files, source));
+  WorkFolder& work = *planned.work;
+  if (recipe_.dry_run) work.discard();
 
-  const auto measures = output ? execute(plan, *output, context) : std::vector<ErrorMeasures>();
-  Report report = report_plan(options, plan, input_bytes, measures);
-  if (output) {
-    std::vector<Outcome> outcomes;
-    if (!options.report.empty())
-      outcomes = outcomes_of(plan, measures, read_gguf(output->temporary_path()).tensors);
-    if (run) append(report.summary, run->evaluate(output->temporary_path(), outcomes));
-    if (!options.report.empty()) diagnose(outcomes, context, report);
-    // An override would take its bytes from tensors that need them more.
-    if (target) withdraw_suggestions(report);
-    throw_if_cancelled(context);
-    output->commit();
+  const auto runnable = std::make_shared<RunnableFile>(*model, work.path(), context);
+  // The rounded tensors are on disk twice, for a while.
+  const std::size_t disk_bytes =
+      2 * (target ? std::min(target->bytes(), planned.input_bytes) : plan.file_size) +
+      (runnable->is_temporary() ? planned.input_bytes : 0);
+  const Workload workload = {model->tensors, recipe_.calibration->memory_limit, disk_bytes,
+                             target.has_value(), recipe_.locates_loss};
+  const auto runner =
+      std::make_shared<Runner>(start_runner(runnable->path(), source, workload, work, context));
+
+  Passes passes{runner->sites};
+  if (target) {
+    Costs costs;
+    std::tie(costs, passes) =
+        measure_costs(plan, target->candidates(), *runner, std::move(passes), work, context);
+    plan = target->choose(costs);
   }
-  if (run) run->finish();
-  return report;
+  if (recipe_.dry_run) return std::move(planned);
+  std::tie(plan, passes) =
+      round_tensors(std::move(plan), *runner, std::move(passes), work, context);
+  planned.evaluate = [runnable, runner, passes, &context](const std::filesystem::path& file,
+                                                          std::span<Outcome> outcomes) {
+    return evaluate(file, std::move(*runner), passes, outcomes, context);
+  };
+  return std::move(planned);
 }
 
 }  // namespace bitlathe

@@ -1,10 +1,30 @@
 #pragma once
 
-#include "bitlathe/commands.h"
+#include "outputs/gguf/size_plan.h"
+#include "outputs/planned_files.h"
 
 namespace bitlathe {
 
-/// quantize_file for GGUF output.
-Report quantize_to_gguf(const QuantizeFileOptions& options, const Context& context);
+/// A language model for llama.cpp. commands/driver.h says what each step is for.
+class GgufOutput {
+ public:
+  explicit GgufOutput(const Recipe& recipe);
+
+  /// With --size, its plan is the smallest possible until calibration has chosen the types.
+  struct Draft {
+    std::shared_ptr<const GgufModel> model;
+    std::optional<SizeTarget> target;
+    PlannedFiles planned;
+  };
+
+  [[nodiscard]] GgufModel open(const Context& context) const;
+  [[nodiscard]] Draft plan(GgufModel opened) const;
+  [[nodiscard]] PlannedFiles calibrate(Draft draft, const Context& context) const;
+
+ private:
+  const Recipe& recipe_;
+  GgufRecipe types_;
+  std::optional<Imatrix> imatrix_;
+};
 
 }  // namespace bitlathe

@@ -100,8 +100,8 @@ bool is_gguf_weight_type(const Codec& codec) {
   return codec.gguf_type && codec.encode != nullptr && codec.dtype != DType::F64;
 }
 
-GgufRecipe::GgufRecipe(std::string_view scheme, std::span<const std::string> override_rules)
-    : preset(find_preset(scheme.empty() ? kDefaultPreset : scheme)), overrides(override_rules) {
+GgufRecipe::GgufRecipe(std::string_view scheme, Overrides rules)
+    : preset(find_preset(scheme.empty() ? kDefaultPreset : scheme)), overrides(std::move(rules)) {
   if (preset == nullptr) {
     std::vector<std::string_view> names;
     for (const Preset& candidate : all_presets()) names.push_back(candidate.name);

@@ -16,7 +16,7 @@ bool is_gguf_weight_type(const Codec& codec);
 
 /// What the user asks of a GGUF file, checked before any input is opened.
 struct GgufRecipe {
-  GgufRecipe(std::string_view scheme, std::span<const std::string> override_rules);
+  GgufRecipe(std::string_view scheme, Overrides rules);
 
   const Preset* preset;
   Overrides overrides;

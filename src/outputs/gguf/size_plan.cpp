@@ -33,7 +33,7 @@ SizeTarget::SizeTarget(std::string_view size, const GgufModel& model, const Gguf
     : model_(model),
       recipe_(recipe),
       bytes_(parse_size(size, count_weights(model))),
-      block_options_(model.tensors.size()) {
+      candidates_(model.tensors.size()) {
   recipe_.preset = all_presets().data();
   smallest_ = plan_gguf(model, recipe_, nullptr);
   const std::vector<PresetChoice> choices = apply_preset(*recipe_.preset, model, true);
@@ -55,7 +55,7 @@ SizeTarget::SizeTarget(std::string_view size, const GgufModel& model, const Gguf
           codec.bits_per_value() >= codec_of(lossless_type(i)).bits_per_value()) {
         continue;
       }
-      block_options_[i].push_back(&codec);
+      candidates_[i].push_back(&codec);
       if (codec.bits_per_value() < codec_of(least).bits_per_value()) least = codec.dtype;
     }
     planned.wanted = planned.dtype = least;
@@ -77,17 +77,17 @@ DType SizeTarget::lossless_type(std::size_t tensor) const {
   return stored.bits_per_value() <= 16 ? stored.dtype : DType::F16;
 }
 
-double SizeTarget::cost_of(const Plan& plan, const std::vector<std::vector<double>>& costs) const {
+double SizeTarget::cost_of(const Plan& plan, const Costs& costs) const {
   double total = 0;
   for (std::size_t i = 0; i < costs.size(); ++i) {
-    const auto option = std::ranges::find(block_options_[i], plan.tensors[i].dtype, &Codec::dtype);
-    if (option != block_options_[i].end())
-      total += costs[i][static_cast<std::size_t>(option - block_options_[i].begin())];
+    const auto option = std::ranges::find(candidates_[i], plan.tensors[i].dtype, &Codec::dtype);
+    if (option != candidates_[i].end())
+      total += costs[i][static_cast<std::size_t>(option - candidates_[i].begin())];
   }
   return total;
 }
 
-Plan SizeTarget::choose(const std::vector<std::vector<double>>& costs) const {
+Plan SizeTarget::choose(const Costs& costs) const {
   // A tensor takes its bytes, and padding as far as the next one.
   const auto alignment = static_cast<std::size_t>(
       model_.metadata.integer("general.alignment").value_or(kGgufDefaultAlignment));
@@ -101,7 +101,7 @@ Plan SizeTarget::choose(const std::vector<std::vector<double>>& costs) const {
            cost});
     };
     for (std::size_t option = 0; option < costs[i].size(); ++option)
-      add(block_options_[i][option]->dtype, costs[i][option]);
+      add(candidates_[i][option]->dtype, costs[i][option]);
     add(costs[i].empty() ? smallest_.tensors[i].dtype : lossless_type(i), 0);
     header -= round_up(smallest_.tensors[i].bytes, alignment);
   }
@@ -113,7 +113,7 @@ Plan SizeTarget::choose(const std::vector<std::vector<double>>& costs) const {
     if (costs[i].empty()) continue;
     PlannedTensor& planned = best.tensors[i];
     planned.wanted = planned.dtype =
-        choices[i] < costs[i].size() ? block_options_[i][choices[i]]->dtype : lossless_type(i);
+        choices[i] < costs[i].size() ? candidates_[i][choices[i]]->dtype : lossless_type(i);
     planned.reason =
         fmt::format("adds about {:.2g} to the KL divergence", items[i][choices[i]].cost);
   }

@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "calibrate/steps.h"
 #include "outputs/gguf/gguf_plan.h"
 
 namespace bitlathe {
@@ -21,24 +22,20 @@ class SizeTarget {
   [[nodiscard]] std::size_t bytes() const { return bytes_; }
   /// Every tensor at its smallest.
   [[nodiscard]] const Plan& smallest() const { return smallest_; }
-  /// The block types that a tensor may get; none if its type is settled. It may also stay a float.
-  [[nodiscard]] const std::vector<const Codec*>& block_options(std::size_t tensor) const {
-    return block_options_[tensor];
-  }
+  /// The block types that each tensor may get; none if its type is settled. It may also stay float.
+  [[nodiscard]] const Candidates& candidates() const { return candidates_; }
 
-  /// `costs` has, for each tensor, the KL divergence that each of its block options would add.
-  [[nodiscard]] Plan choose(const std::vector<std::vector<double>>& costs) const;
+  [[nodiscard]] Plan choose(const Costs& costs) const;
 
  private:
   [[nodiscard]] DType lossless_type(std::size_t tensor) const;
-  [[nodiscard]] double cost_of(const Plan& plan,
-                               const std::vector<std::vector<double>>& costs) const;
+  [[nodiscard]] double cost_of(const Plan& plan, const Costs& costs) const;
 
   const GgufModel& model_;
   GgufRecipe recipe_;
   std::size_t bytes_;
   Plan smallest_;
-  std::vector<std::vector<const Codec*>> block_options_;
+  Candidates candidates_;
 };
 
 }  // namespace bitlathe

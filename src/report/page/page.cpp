@@ -62,14 +62,11 @@ class Page {
 
   [[nodiscard]] bool is_gguf() const { return has_ending(either("output", "quantized"), ".gguf"); }
 
-  /// Null unless it has rows.
-  [[nodiscard]] const Table* table(std::string_view key) const {
+  /// One that the report lacks has no rows.
+  [[nodiscard]] const Table& table(std::string_view key) const {
+    static const Table none;
     const auto found = std::ranges::find(report_.tables, key, &Table::key);
-    return found == report_.tables.end() || found->rows.empty() ? nullptr : &*found;
-  }
-
-  [[nodiscard]] std::span<const Record> rows(std::string_view key) const {
-    return table(key) != nullptr ? std::span(table(key)->rows) : std::span<const Record>();
+    return found == report_.tables.end() ? none : *found;
   }
 
   [[nodiscard]] std::string_view measure() const {
@@ -143,8 +140,9 @@ class Page {
     const auto is_broken = [](const Record& row) {
       return !std::isfinite(number(row, "relative_rmse"));
     };
-    const std::span<const Record> tensors = rows("tensors");
-    const std::span<const Record> parts = rows(table("roles") != nullptr ? "roles" : "layers");
+    const std::span<const Record> tensors = table("tensors").rows;
+    const std::span<const Record> parts =
+        table(table("roles").rows.empty() ? "layers" : "roles").rows;
     const auto worst = std::ranges::max_element(parts, {}, share);
     if (const auto broken = std::ranges::find_if(tensors, is_broken); broken != tensors.end()) {
       add_answer(
@@ -171,14 +169,14 @@ class Page {
 
   void answer_change() {
     constexpr std::string_view kQuestion = "What to change?";
-    if (const Table* suggestions = table("suggestions")) {
-      const Record& best = suggestions->rows[0];
+    if (const Table& suggestions = table("suggestions"); !suggestions.rows.empty()) {
+      const Record& best = suggestions.rows[0];
       add_answer(kQuestion, fmt::format("−{:.0f}%", 100 * number(best, "share_removed")),
                  fmt::format("loss for {} more, with {}", shown(best, "extra_bytes"), flag(best)));
-    } else if (figure("scheme") == "size") {
+    } else if (figure("advice") == "size") {
       add_answer(kQuestion, "The size",
                  "a larger <code>--size</code> gives the bytes to what needs them most");
-    } else if (table("in_float") != nullptr && number(report_.summary, "held_out_samples") > 0) {
+    } else if (figure("advice") == "max_error") {
       add_answer(kQuestion, "The limit",
                  "a lower <code>--max-error</code> keeps more nodes in float");
     } else {
@@ -187,21 +185,18 @@ class Page {
   }
 
   void add_locations() {
-    const Table* layers = table("layers");
-    if (layers == nullptr) return;
+    if (table("layers").rows.empty()) return;
     add("<h2>Where the loss is</h2>");
     if (figure("loss_measure") == "relative_rmse") {
       add("<p>The loss is the sum of each tensor's weight error, squared. A small tensor counts as "
           "much as a large one, since it puts its layer's output as far off.</p>");
     }
-    html_ += layer_chart(*layers);
-    if (const Table* roles = table("roles"); roles != nullptr && roles->rows.size() > 1)
-      html_ += role_chart(*roles);
+    html_ += layer_chart(table("layers"));
+    if (table("roles").rows.size() > 1) html_ += role_chart(table("roles"));
   }
 
   void add_suggestions() {
-    const Table* suggestions = table("suggestions");
-    if (suggestions == nullptr) return;
+    if (table("suggestions").rows.empty()) return;
     add("<h2>What to change</h2><p>These remove the most {} for their bytes. Put them before any "
         "other <code>--override</code>.",
         measure());
@@ -213,7 +208,7 @@ class Page {
       add(" <code>--size</code> makes this choice for every tensor at once.");
     }
     add(R"(</p><table id="suggestions">)");
-    for (const Record& row : suggestions->rows) {
+    for (const Record& row : table("suggestions").rows) {
       add("<tr><td>{}</td><td data-number>{} more</td><td data-number>about {:.0f}% less "
           "loss</td></tr>\n",
           flag(row), shown(row, "extra_bytes"), 100 * number(row, "share_removed"));
@@ -222,12 +217,11 @@ class Page {
   }
 
   void add_histograms() {
-    const Table* histograms = table("histograms");
-    if (histograms == nullptr) return;
+    if (table("histograms").rows.empty()) return;
     add("<h2>The values of what lost most</h2><p>Counts are on a logarithmic scale. Values beyond "
         "the two lines are clipped, and long thin tails leave few codes for the rest.</p>"
         R"(<div id="histograms">)");
-    for (const Record& histogram : histograms->rows) html_ += histogram_chart(histogram);
+    for (const Record& histogram : table("histograms").rows) html_ += histogram_chart(histogram);
     add("</div>\n");
   }
 
@@ -238,8 +232,8 @@ class Page {
       if (each.title.empty() || each.rows.empty() || shown_otherwise.contains(each.key)) continue;
       add("<h2>{}</h2>{}", escaped(each.title), table_html(each));
     }
-    if (const Table* tensors = table("tensors"))
-      add("<h2>Tensors</h2><p>Click a heading to sort.</p>{}", table_html(*tensors));
+    if (!table("tensors").rows.empty())
+      add("<h2>Tensors</h2><p>Click a heading to sort.</p>{}", table_html(table("tensors")));
   }
 
   void add_summary() {

@@ -1,4 +1,4 @@
-#include "outputs/tensor_file/tensor_file_plan.h"
+#include "outputs/tensor_file/tensor_file_output.h"
 
 #include <fmt/ranges.h>
 
@@ -11,21 +11,14 @@
 #include "files/gguf/gguf.h"
 #include "files/numpy/npy.h"
 #include "files/stored/decoded.h"
+#include "models/open_tensors.h"
 #include "models/presets.h"
 #include "outputs/gguf/gguf_plan.h"
-#include "report/fields.h"
+#include "tensor/default_granularity.h"
 #include "tensor/scale_layout.h"
 
 namespace bitlathe {
 namespace {
-
-constexpr std::string_view kDefaultScheme = "int8";
-/// The default for codes of 4 bits or fewer, to which its f32 scale adds half a bit.
-constexpr std::size_t kUsualGroup = 64;
-
-bool has_free_granularity(const Codec& codec) {
-  return codec.scaled != nullptr && codec.scaled->scale_kind == ScaleKind::Float;
-}
 
 Scheme parse_scheme(std::string_view text) {
   if (find_codec(text) == nullptr && find_preset(text) != nullptr) {
@@ -34,32 +27,6 @@ Scheme parse_scheme(std::string_view text) {
          text);
   }
   return Scheme::parse(text);
-}
-
-Granularity suitable_granularity(const Codec& codec, const TensorMeta& meta) {
-  const bool has_long_rows = meta.row_length() >= kUsualGroup;
-  if (codec.scaled->bits <= 4 && has_long_rows) return Granularity::per_group(kUsualGroup);
-  // Stacked matrices have long rows, and a convolution's kernels short ones.
-  return meta.shape().size() > 2 && has_long_rows ? Granularity::per_row()
-                                                  : Granularity::per_channel();
-}
-
-Scheme scheme_for(std::string_view text, const TensorRecipe& recipe, const TensorMeta& meta) {
-  Scheme scheme = parse_scheme(text);
-  const Codec& codec = codec_of(scheme.dtype);
-  if (!has_free_granularity(codec)) return scheme;
-  if (!names_granularity(text)) {
-    if (recipe.granularity) {
-      scheme.granularity = *recipe.granularity;
-    } else if (codec.scaled->group_size == 0) {
-      scheme.granularity = suitable_granularity(codec, meta);
-    }
-  }
-  // A vector is one channel.
-  if (meta.shape().size() < 2 && scheme.granularity == Granularity::per_channel()) {
-    scheme.granularity = Granularity::per_tensor();
-  }
-  return scheme;
 }
 
 bool holds_weights(const StoredTensor& tensor) {
@@ -75,13 +42,14 @@ bool is_numpy(Container container) {
   return container == Container::Npz || container == Container::Npy;
 }
 
-/// Starts the plan with every tensor copied.
-TensorFilePlan copies_of(const TensorFile& file, std::string scheme) {
-  TensorFilePlan result = {file.tensors, {.scheme = std::move(scheme)}};
-  for (const StoredTensor& source : result.sources) {
-    result.plan.tensors.push_back({&source, source.meta.dtype(), source.meta.dtype(), ""});
-  }
-  return result;
+/// The input's tensors, some of which are replaced by their values while the plan is made.
+using Sources = std::vector<StoredTensor>;
+
+Plan copies_of(const Sources& sources, std::string scheme) {
+  Plan plan = {.scheme = std::move(scheme)};
+  for (const StoredTensor& source : sources)
+    plan.tensors.push_back({&source, source.meta.dtype(), source.meta.dtype(), ""});
+  return plan;
 }
 
 /// Makes the tensor's source its values, which are copied unless a type is chosen afterwards.
@@ -125,7 +93,7 @@ void plan_converted(StoredTensor& source, PlannedTensor& tensor, const Scheme& s
 }
 
 void lay_out(const TensorFile& file, Container container, bool notes_narrowing,
-             TensorFilePlan& result) {
+             PlannedFile& result) {
   std::vector<OutputTensor> outputs;
   for (const PlannedTensor& tensor : result.plan.tensors) {
     const std::string& name = tensor.source->name;
@@ -137,19 +105,20 @@ void lay_out(const TensorFile& file, Container container, bool notes_narrowing,
     output.narrowed =
         notes_narrowing && is_half && (!tensor.copied() || file.narrowed.contains(name));
   }
-  result.layout = lay_out_tensor_file(container, file.metadata, outputs);
+  TensorFileLayout layout = lay_out_tensor_file(container, file.metadata, outputs);
   for (std::size_t i = 0; i < outputs.size(); ++i) {
     PlannedTensor& tensor = result.plan.tensors[i];
-    const TensorExtent& extent = result.layout.extents[i];
+    const TensorExtent& extent = layout.extents[i];
     tensor.offset = extent.offset;
     tensor.bytes = extent.bytes;
     if (tensor.scales) tensor.scales->offsets = extent.parts;
   }
-  result.plan.header = result.layout.header;
-  result.plan.file_size = result.layout.file_size;
+  result.plan.header = std::move(layout.header);
+  result.plan.file_size = layout.file_size;
+  result.finish = [layout = std::move(layout)](OutputFile& output) { layout.seal(output); };
 }
 
-void lay_out_as_gguf(const TensorFile& file, TensorFilePlan& result) {
+void lay_out_as_gguf(const TensorFile& file, PlannedFile& result) {
   if (file.container != Container::Gguf) {
     fail(ErrorCode::InvalidArgument,
          "only a GGUF file dequantizes to GGUF; write .safetensors, .npz or .npy");
@@ -159,54 +128,62 @@ void lay_out_as_gguf(const TensorFile& file, TensorFilePlan& result) {
   lay_out_gguf_plan(metadata, result.plan);
 }
 
-}  // namespace
-
-bool names_granularity(std::string_view scheme) {
-  const auto is_granularity = [](std::string_view option) {
-    return option == "tensor" || option == "row" || option.starts_with("channel") ||
-           option.starts_with("group");
-  };
-  return std::ranges::any_of(split(lower_case(scheme), ','), is_granularity);
+PlannedFiles only_file(PlannedFile planned, std::shared_ptr<Sources> sources,
+                       const TensorFile& input) {
+  return {.files = {std::move(planned)},
+          .sources = std::move(sources),
+          .input_bytes = total_size(input.files),
+          .non_finite_cure =
+              ". If it is meant, as in a mask, --override 'NAME=keep' copies the tensor"};
 }
 
-TensorRecipe::TensorRecipe(const QuantizeFileOptions& options)
-    : scheme(options.scheme.empty() ? kDefaultScheme : lower_case(options.scheme)),
-      overrides(options.overrides) {
-  const std::pair<std::string_view, bool> model_flags[] = {
-      {"--imatrix", !options.imatrix.empty()},
-      {"--calibration", !options.calibration.empty()},
-      {"--tokens", options.tokens != 0},
-      {"--size", !options.size.empty()},
-      {"--max-memory", !options.max_memory.empty()}};
-  for (const auto& [flag, is_given] : model_flags) {
-    if (!is_given) continue;
-    fail(ErrorCode::InvalidArgument,
-         "{} applies only to GGUF output; leave it out, or write a .gguf", flag);
+}  // namespace
+
+Scheme tensor_scheme(std::string_view text, const std::optional<Granularity>& granularity,
+                     const Shape& shape) {
+  Scheme scheme = parse_scheme(text);
+  if (!has_free_granularity(codec_of(scheme.dtype))) return scheme;
+  if (!names_granularity(text)) {
+    scheme.granularity =
+        granularity.value_or(default_granularity(scheme.dtype, WeightUse::TensorFile, shape));
   }
-  Scheme parsed = parse_scheme(scheme);
-  if (!options.granularity.empty()) {
-    granularity = parsed.granularity = Granularity::parse(options.granularity);
+  // A vector is one channel.
+  if (shape.size() < 2 && scheme.granularity == Granularity::per_channel())
+    scheme.granularity = Granularity::per_tensor();
+  return scheme;
+}
+
+TensorFileOutput::TensorFileOutput(const Recipe& recipe)
+    : recipe_(recipe), scheme_(recipe.scheme.empty() ? "int8" : lower_case(recipe.scheme)) {
+  Scheme parsed = parse_scheme(scheme_);
+  if (recipe.granularity) {
+    parsed.granularity = *recipe.granularity;
     parsed.validate();
-    if (has_free_granularity(codec_of(parsed.dtype))) scheme += "," + granularity->name();
+    if (has_free_granularity(codec_of(parsed.dtype))) scheme_ += "," + parsed.granularity.name();
   }
-  for (const Overrides::Rule& rule : overrides.rules()) {
+  for (const Overrides::Rule& rule : recipe.overrides.rules()) {
     if (!means_keep(rule.scheme)) parse_scheme(rule.scheme);
   }
 }
 
-TensorFilePlan plan_quantized_tensors(const TensorFile& file, const TensorRecipe& recipe,
-                                      Container container) {
+TensorFile TensorFileOutput::open(const Context& context) const {
+  return open_tensors(recipe_.input, context);
+}
+
+PlannedFiles TensorFileOutput::plan(const TensorFile& file) const {
+  const Container container = *container_for(recipe_.output);
   const auto is_matrix = [](const StoredTensor& tensor) {
     return holds_weights(tensor) && tensor.meta.shape().size() >= 2;
   };
   // Beside matrices, vectors are norms and biases: small, and quick to do damage.
   std::size_t least_rank = std::ranges::any_of(file.tensors, is_matrix) ? 2 : 1;
-  if (codec_of(parse_scheme(recipe.scheme).dtype).kind == CodecKind::Float) least_rank = 0;
+  if (codec_of(parse_scheme(scheme_).dtype).kind == CodecKind::Float) least_rank = 0;
 
-  TensorFilePlan result = copies_of(file, recipe.scheme);
+  const auto sources = std::make_shared<Sources>(file.tensors);
+  PlannedFile result = {recipe_.output, copies_of(*sources, scheme_)};
   std::vector<std::string> quantizable;
-  for (std::size_t i = 0; i < result.sources.size(); ++i) {
-    StoredTensor& source = result.sources[i];
+  for (std::size_t i = 0; i < sources->size(); ++i) {
+    StoredTensor& source = (*sources)[i];
     PlannedTensor& tensor = result.plan.tensors[i];
     std::optional<std::string_view> scheme;
     if (!holds_weights(source)) {
@@ -215,7 +192,7 @@ TensorFilePlan plan_quantized_tensors(const TensorFile& file, const TensorRecipe
                       : is_foreign             ? "not weights"
                                                : "not floats";
       tensor.unchecked = true;
-    } else if (const Overrides::Rule* rule = recipe.overrides.find(source.name)) {
+    } else if (const Overrides::Rule* rule = recipe_.overrides.find(source.name)) {
       quantizable.push_back(source.name);
       tensor.reason = fmt::format("override {}", rule->text);
       tensor.unchecked = means_keep(rule->scheme);
@@ -224,28 +201,31 @@ TensorFilePlan plan_quantized_tensors(const TensorFile& file, const TensorRecipe
       tensor.reason = "fewer than 2 dimensions";
     } else {
       tensor.reason = "the scheme";
-      scheme = recipe.scheme;
+      scheme = scheme_;
     }
     if (scheme) {
-      plan_converted(source, tensor, scheme_for(*scheme, recipe, source.meta));
+      plan_converted(source, tensor,
+                     tensor_scheme(*scheme, recipe_.granularity, source.meta.shape()));
     } else {
       plan_kept(source, tensor, container);
     }
   }
-  result.plan.warnings = recipe.overrides.warn_of_unused(quantizable);
+  result.plan.warnings = recipe_.overrides.warn_of_unused(quantizable);
   warn_of_requantizing(result.plan);
   if (std::ranges::all_of(result.plan.tensors, &PlannedTensor::copied)) {
     result.plan.warnings.emplace_back(
         "no tensor is quantized; --dry-run gives the reason for each");
   }
   lay_out(file, container, true, result);
-  return result;
+  return only_file(std::move(result), sources, file);
 }
 
-TensorFilePlan plan_dequantized_tensors(const TensorFile& file, Container container) {
-  TensorFilePlan result = copies_of(file, "f32");
-  for (std::size_t i = 0; i < result.sources.size(); ++i) {
-    StoredTensor& source = result.sources[i];
+PlannedFiles plan_dequantized(const TensorFile& file, const std::filesystem::path& output) {
+  const Container container = *container_for(output);
+  const auto sources = std::make_shared<Sources>(file.tensors);
+  PlannedFile result = {output, copies_of(*sources, "f32")};
+  for (std::size_t i = 0; i < sources->size(); ++i) {
+    StoredTensor& source = (*sources)[i];
     PlannedTensor& tensor = result.plan.tensors[i];
     const Codec& codec = codec_of(tensor.dtype);
     tensor.unchecked = true;
@@ -265,28 +245,7 @@ TensorFilePlan plan_dequantized_tensors(const TensorFile& file, Container contai
   } else {
     lay_out(file, container, false, result);
   }
-  return result;
-}
-
-Table tensor_scheme_table() {
-  Table table{"tensor_schemes",
-              "Schemes, for --scheme and --override with .safetensors or .npz output (the tensor "
-              "types above work too)",
-              {}};
-  const TensorRecipe recipe({});
-  const TensorMeta matrix = TensorMeta::from_shape({4096, 4096}, DType::F32);
-  for (const Codec& codec : all_codecs()) {
-    if (codec.scaled == nullptr) continue;
-    const Scheme scheme = scheme_for(codec.name, recipe, matrix);
-    const std::string_view sign = codec.scaled->lowest < 0 ? "symmetric" : "affine";
-    table.rows.push_back(
-        {text_field("name", "name", codec.name),
-         count_field("code_bits", "bits per code", codec.scaled->bits),
-         text_field("mapping", "mapping", codec.scaled->is_integer() ? sign : "symmetric"),
-         text_field("granularity", "a scale per", scheme.granularity.name()),
-         {"takes_granularity", "takes --granularity", has_free_granularity(codec)}});
-  }
-  return table;
+  return only_file(std::move(result), sources, file);
 }
 
 }  // namespace bitlathe

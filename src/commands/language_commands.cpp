@@ -1,4 +1,4 @@
-#include "commands/text_run.h"
+#include "commands/language_commands.h"
 
 #include <algorithm>
 
@@ -10,6 +10,7 @@
 #include "files/tensor_file/tensor_file.h"
 #include "models/imatrix_writer.h"
 #include "models/open_model.h"
+#include "outputs/gguf/runnable_file.h"
 #include "report/fields.h"
 
 namespace bitlathe {
@@ -48,6 +49,12 @@ struct ModelAndText {
 
 }  // namespace
 
+void check_tokens(std::size_t tokens, bool runs_on_text) {
+  if (tokens == 0 || runs_on_text) return;
+  fail(ErrorCode::InvalidArgument,
+       "--tokens counts the text that --data gives a language model; leave it out");
+}
+
 Report calibrate_language_model(const CalibrateFileOptions& options, const Context& context) {
   if (options.inputs.size() != 1 || options.output.empty() || !options.scheme.empty() ||
       container_for(options.output).value_or(Container::Gguf) != Container::Gguf ||
@@ -68,13 +75,13 @@ Report calibrate_language_model(const CalibrateFileOptions& options, const Conte
   std::vector<InputSite> sites = find_input_sites(run.pool[0]);
   std::vector<InputSite*> all(sites.size());
   std::ranges::transform(sites, all.begin(), [](InputSite& site) { return &site; });
-  gather_moments(run.pool, run.chunks, all, Hessian::Keep::Squares, "calibrating", context);
+  gather_hessians(run.pool, run.chunks, all, Hessian::Form::Diagonal, "calibrating", context);
 
   Coverage coverage;
   std::vector<ImatrixEntry> entries;
   for (const InputSite& site : sites) {
     coverage.add(site);
-    for (const std::string& weight : site.weights) entries.push_back({weight, site.moments});
+    for (const std::string& weight : site.weights) entries.push_back({weight, site.hessians});
   }
   write_imatrix(entries, text_path.filename().string(), run.chunks.size(),
                 run.pool[0].chunk_tokens(), file);

@@ -1,0 +1,101 @@
+#include "commands/options.h"
+
+#include <fmt/ranges.h>
+
+#include "core/fail.h"
+#include "files/io/output_folder.h"
+#include "files/io/paths.h"
+#include "files/tensor_file/tensor_file.h"
+
+namespace bitlathe {
+namespace {
+
+void check_outputs(const QuantizeFileOptions& options, OutputKind kind) {
+  struct Scope {
+    std::string_view option;
+    bool is_given;
+    unsigned outputs;
+  };
+  // clang-format off
+  const Scope scopes[] = {
+      {"an ONNX model",  has_ending(options.input, ".onnx"), ToOnnx},
+      {"--validation",   !options.validation.empty(),        ToOnnx},
+      {"--max-error",    options.max_error.has_value(),      ToOnnx},
+      {"--range",        !options.range.empty(),             ToOnnx},
+      {"--granularity",  !options.granularity.empty(),       ToTensorFile | ToCheckpoint | ToOnnx},
+      {"--imatrix",      !options.imatrix.empty(),           ToGguf},
+      {"--calibration",  !options.calibration.empty(),       ToGguf | ToOnnx},
+      {"--tokens",       options.tokens != 0,                ToGguf},
+      {"--size",         !options.size.empty(),              ToGguf},
+      {"--max-memory",   !options.max_memory.empty(),        ToGguf},
+  };
+  constexpr std::pair<OutputKind, std::string_view> kNames[] = {
+      {ToGguf, "GGUF output (.gguf)"}, {ToTensorFile, "tensor files"}, {ToCheckpoint, "folders"},
+      {ToOnnx, "ONNX output (.onnx)"}};
+  // clang-format on
+  for (const Scope& scope : scopes) {
+    if (!scope.is_given || (scope.outputs & kind) != 0) continue;
+    std::vector<std::string_view> names;
+    for (const auto& [output, name] : kNames) {
+      if ((scope.outputs & output) != 0) names.push_back(name);
+    }
+    fail(ErrorCode::InvalidArgument, "{} applies only to {}; leave it out, or change the output",
+         scope.option, fmt::join(names, " and "));
+  }
+}
+
+}  // namespace
+
+OutputKind output_kind(const std::filesystem::path& output) {
+  if (has_ending(output, ".onnx")) return ToOnnx;
+  if (const auto container = container_for(output))
+    return container == Container::Gguf ? ToGguf : ToTensorFile;
+  if (names_a_folder(output)) return ToCheckpoint;
+  fail(ErrorCode::InvalidArgument,
+       "the output's ending picks its format, and \"{}\" should end in .gguf, .onnx, "
+       ".safetensors, .npz or .npy, or be a folder",
+       output.string());
+}
+
+Recipe recipe_for(const QuantizeFileOptions& options) {
+  const auto refuse = [](bool clash, std::string_view message) {
+    if (clash) fail(ErrorCode::InvalidArgument, "{}", message);
+  };
+  const bool is_calibrated = !options.calibration.empty() || !options.size.empty();
+  refuse(options.dry_run && !options.report.empty(),
+         "a dry run writes nothing; leave out --report or --dry-run");
+  check_outputs(options, output_kind(options.output));
+  refuse(!options.size.empty() && !options.scheme.empty(),
+         "--size chooses the types itself; give it or --scheme, not both");
+  refuse(
+      is_calibrated && !options.imatrix.empty(),
+      "--calibration and --size measure all that an imatrix holds, and more; leave out --imatrix");
+  refuse(!is_calibrated && options.tokens != 0,
+         "--tokens counts tokens of calibration text; give --calibration too");
+  refuse(options.max_error && !is_calibrated && options.validation.empty(),
+         "--max-error needs samples to measure on; pass --calibration or --validation");
+  refuse(!(options.max_error.value_or(0) >= 0),
+         "--max-error is a share of the output, such as 0.05, or inf for no limit");
+
+  Recipe recipe = {.input = options.input,
+                   .output = options.output,
+                   .scheme = options.scheme,
+                   .overrides = Overrides(options.overrides),
+                   .size = options.size,
+                   .imatrix = options.imatrix,
+                   .validation = options.validation,
+                   .max_error = options.max_error,
+                   .locates_loss = !options.report.empty(),
+                   .replaces_folder = options.force,
+                   .dry_run = options.dry_run};
+  if (!options.granularity.empty()) recipe.granularity = Granularity::parse(options.granularity);
+  if (!options.range.empty()) recipe.range = RangeMethod::parse(options.range);
+  const std::size_t memory = memory_limit(options.max_memory);
+  if (is_calibrated) {
+    recipe.calibration = {options.calibration.empty() ? std::string(kOwnText) : options.calibration,
+                          options.tokens, memory};
+  }
+  return recipe;
+}
+
+}  // namespace bitlathe

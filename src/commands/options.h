@@ -1,0 +1,17 @@
+// Which option of `quantize` applies to which output. The options go no further than this.
+#pragma once
+
+#include "bitlathe/commands.h"
+#include "outputs/recipe.h"
+
+namespace bitlathe {
+
+/// Bits, so that a set of them is their sum.
+enum OutputKind : unsigned { ToGguf = 1, ToTensorFile = 2, ToCheckpoint = 4, ToOnnx = 8 };
+
+OutputKind output_kind(const std::filesystem::path& output);
+
+/// Throws InvalidArgument for an option that does not apply to the output, or to the other options.
+Recipe recipe_for(const QuantizeFileOptions& options);
+
+}  // namespace bitlathe

@@ -1,0 +1,59 @@
+// What the outputs that are streams of tensors have in common. Each only plans; from there on they
+// are executed and reported alike.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "diagnosis/outcomes.h"
+#include "engine/plan.h"
+#include "files/io/output_file.h"
+#include "files/io/output_folder.h"
+#include "outputs/recipe.h"
+
+namespace bitlathe {
+
+struct PlannedFile {
+  /// Within the output, if that is a folder.
+  std::filesystem::path path;
+  Plan plan;
+  /// Adds what the container needs besides the header and the tensors.
+  std::function<void(OutputFile&)> finish = {};
+};
+
+struct PlannedFiles {
+  /// The report is about the first, and lists the others.
+  std::vector<PlannedFile> files;
+  /// What the plans point into.
+  std::shared_ptr<const void> sources;
+  std::size_t input_bytes;
+  bool in_folder = false;
+  /// Added to the error for NaN or infinity.
+  std::string_view non_finite_cure = {};
+
+  // Only after calibration.
+  std::shared_ptr<WorkFolder> work = {};
+  /// Runs the first file, once, and gives the figures.
+  std::function<Record(const std::filesystem::path&, std::span<Outcome>)> evaluate = {};
+};
+
+/// Complete, but not yet in place. After a dry run it is empty.
+struct WrittenFiles {
+  std::shared_ptr<WorkFolder> work = {};
+  std::unique_ptr<OutputFolder> folder = {};
+  std::deque<OutputFile> files = {};
+  /// What each tensor of each file lost.
+  std::vector<std::vector<ErrorMeasures>> measures = {};
+
+  void commit();
+};
+
+std::unique_ptr<OutputFolder> open_output_folder(const Recipe& recipe);
+
+WrittenFiles execute(const PlannedFiles& planned, const Recipe& recipe, const Context& context);
+Report report_on(const PlannedFiles& planned, const WrittenFiles& written, const Recipe& recipe,
+                 const Context& context);
+
+}  // namespace bitlathe
