@@ -88,6 +88,8 @@ class Parser {
     CLI::App& command = add_command(
         "quantize", "Make a model smaller, and report what it lost",
         "  bitlathe quantize hf://HuggingFaceTB/SmolLM2-135M-Instruct -o smollm2.gguf\n"
+        "  bitlathe quantize hf://Qwen/Qwen3.5-9B -o q.gguf --mmproj mmproj.gguf\n"
+        "  bitlathe quantize base/ --lora my-finetune/ -o q.gguf\n"
         "  bitlathe quantize model-f16.gguf -o model.gguf --scheme iq4_xs --imatrix imatrix.gguf\n"
         "  bitlathe quantize model-f16.gguf -o model.gguf --size 90MB --calibration auto\n"
         "  bitlathe quantize model-f16.gguf -o model.gguf --report loss.html\n"
@@ -117,6 +119,11 @@ class Parser {
             "Another type, or keep, for tensors whose names match; the first that matches wins")
         ->allow_extra_args(false)
         ->type_name("REGEX=SCHEME");
+    command.add_option("--lora", options->lora, "A PEFT adapter to merge first; may be repeated")
+        ->allow_extra_args(false)
+        ->type_name("PATH");
+    command.add_option("--mmproj", options->mmproj, "Also write the model's vision projector")
+        ->type_name("FILE.gguf");
     command.add_option("--imatrix", options->imatrix, "Importance weights from llama-imatrix")
         ->type_name("FILE");
     command

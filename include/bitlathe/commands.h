@@ -52,6 +52,11 @@ struct QuantizeFileOptions {
   bool force = false;
   /// Report the plan and write nothing.
   bool dry_run = false;
+
+  /// For GGUF: PEFT adapters to merge into the checkpoint, in order.
+  std::vector<std::string> lora = {};
+  /// For GGUF: where to write the checkpoint's vision tower, which is otherwise left out.
+  std::filesystem::path mmproj = {};
 };
 
 Report quantize_file(const QuantizeFileOptions& options,

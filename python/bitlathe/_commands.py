@@ -22,6 +22,10 @@ def _source(value: PathLike) -> str:
     return text
 
 
+def _sources(values: PathLike | Iterable[PathLike]) -> list[str]:
+    return list(map(_source, [values] if isinstance(values, str | os.PathLike) else values))
+
+
 def _run(name: str, values: Mapping[str, Any], call: Callable[[], _core.Report]) -> Report:
     """`values` are the function's arguments by name."""
     report: Report = json.loads(
@@ -46,6 +50,8 @@ def quantize_file(
     *,
     granularity: str | None = None,
     overrides: Mapping[str, str] | Iterable[str] = (),
+    lora: PathLike | Iterable[PathLike] = (),
+    mmproj: PathLike | None = None,
     imatrix: PathLike | None = None,
     calibration: PathLike | None = None,
     tokens: int | None = None,
@@ -67,7 +73,7 @@ def quantize_file(
         output: Its ending picks the format; a folder is a compressed-tensors checkpoint.
         overrides: {regex: scheme}, or "REGEX=SCHEME" texts. The first that matches a name decides.
     """
-    input = _source(input)
+    input, lora = _source(input), _sources(lora)
     if isinstance(overrides, Mapping):
         overrides = list(map("=".join, overrides.items()))
     overrides = [overrides] if isinstance(overrides, str) else list(overrides)
@@ -92,7 +98,7 @@ def calibrate_file(
     skip_non_finite: bool = False,
 ) -> Report:
     """`bitlathe calibrate`: gathers statistics, and saves them to `output` if it is given."""
-    inputs = list(map(_source, [inputs] if isinstance(inputs, str | os.PathLike) else inputs))
+    inputs = _sources(inputs)
     values = dict(locals())
     options = _filled(_core.CalibrateFileOptions(), values)
     return _run("calibrate", values, lambda: _core.calibrate_file(options, context()))

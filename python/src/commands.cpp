@@ -30,6 +30,8 @@ void bind_commands(nb::module_& module) {
       .def_rw("scheme", &QuantizeFileOptions::scheme)
       .def_rw("granularity", &QuantizeFileOptions::granularity)
       .def_rw("overrides", &QuantizeFileOptions::overrides)
+      .def_rw("lora", &QuantizeFileOptions::lora)
+      .def_rw("mmproj", &QuantizeFileOptions::mmproj)
       .def_rw("imatrix", &QuantizeFileOptions::imatrix)
       .def_rw("calibration", &QuantizeFileOptions::calibration)
       .def_rw("tokens", &QuantizeFileOptions::tokens)

@@ -23,6 +23,8 @@ void check_outputs(const QuantizeFileOptions& options, OutputKind kind) {
       {"--max-error",    options.max_error.has_value(),      ToOnnx},
       {"--range",        !options.range.empty(),             ToOnnx},
       {"--granularity",  !options.granularity.empty(),       ToTensorFile | ToCheckpoint | ToOnnx},
+      {"--lora",         !options.lora.empty(),              ToGguf},
+      {"--mmproj",       !options.mmproj.empty(),            ToGguf},
       {"--imatrix",      !options.imatrix.empty(),           ToGguf},
       {"--calibration",  !options.calibration.empty(),       ToGguf | ToOnnx},
       {"--tokens",       options.tokens != 0,                ToGguf},
@@ -30,7 +32,7 @@ void check_outputs(const QuantizeFileOptions& options, OutputKind kind) {
       {"--max-memory",   !options.max_memory.empty(),        ToGguf},
   };
   constexpr std::pair<OutputKind, std::string_view> kNames[] = {
-      {ToGguf, "GGUF output (.gguf)"}, {ToTensorFile, "tensor files"}, {ToCheckpoint, "folders"},
+      {ToGguf, "GGUF output (language models, in a .gguf)"}, {ToTensorFile, "tensor files"}, {ToCheckpoint, "folders"},
       {ToOnnx, "ONNX output (.onnx)"}};
   // clang-format on
   for (const Scope& scope : scopes) {
@@ -42,6 +44,11 @@ void check_outputs(const QuantizeFileOptions& options, OutputKind kind) {
     fail(ErrorCode::InvalidArgument, "{} applies only to {}; leave it out, or change the output",
          scope.option, fmt::join(names, " and "));
   }
+}
+
+std::filesystem::path resolved(const std::filesystem::path& path) {
+  std::error_code ignored;
+  return std::filesystem::weakly_canonical(std::filesystem::absolute(path, ignored), ignored);
 }
 
 }  // namespace
@@ -72,16 +79,22 @@ Recipe recipe_for(const QuantizeFileOptions& options) {
       "--calibration and --size measure all that an imatrix holds, and more; leave out --imatrix");
   refuse(!is_calibrated && options.tokens != 0,
          "--tokens counts tokens of calibration text; give --calibration too");
-  refuse(options.max_error && !is_calibrated && options.validation.empty(),
-         "--max-error needs samples to measure on; pass --calibration or --validation");
+  refuse(
+      !options.mmproj.empty() && (!has_ending(options.mmproj, ".gguf") ||
+                                  resolved(options.mmproj) == resolved(options.output)),
+      "--mmproj names a second file to write, so it must end in .gguf and differ from the output");
   refuse(!(options.max_error.value_or(0) >= 0),
          "--max-error is a share of the output, such as 0.05, or inf for no limit");
+  refuse(options.max_error && !is_calibrated && options.validation.empty(),
+         "--max-error needs samples to measure on; pass --calibration or --validation");
 
   Recipe recipe = {.input = options.input,
                    .output = options.output,
                    .scheme = options.scheme,
                    .overrides = Overrides(options.overrides),
                    .size = options.size,
+                   .adapters = options.lora,
+                   .projector = options.mmproj,
                    .imatrix = options.imatrix,
                    .validation = options.validation,
                    .max_error = options.max_error,

@@ -12,8 +12,10 @@ void check_destination(const Recipe& recipe, std::vector<std::filesystem::path> 
   inputs.insert(inputs.end(), {recipe.imatrix, recipe.calibration ? recipe.calibration->data : ""});
   std::erase(inputs, "");
   if (output_kind(recipe.output) != ToCheckpoint) {
-    refuse_to_replace(inputs, recipe.output);
-    if (!recipe.dry_run) require_writable(recipe.output);
+    for (const std::filesystem::path& file : {recipe.output, recipe.projector}) {
+      refuse_to_replace(inputs, file);
+      if (!recipe.dry_run && !file.empty()) require_writable(file);
+    }
   } else if (!recipe.dry_run) {
     open_output_folder(recipe)->refuse_to_replace(inputs);
   }

@@ -44,6 +44,7 @@ Report report_on(const PlannedFiles& planned, const WrittenFiles& written, const
   if (!recipe.dry_run) measures = written.measures.front();
   Report report = report_plan(recipe.input, recipe.output, plan, planned.input_bytes, measures);
   for (const PlannedFile& other : std::span(planned.files).subspan(1)) {
+    std::ranges::copy(other.plan.warnings, std::back_inserter(report.warnings));
     if (report.tables.back().key != "other_files")
       report.tables.push_back({"other_files", "Other files", {}});
     report.tables.back().rows.push_back(

@@ -20,6 +20,9 @@ struct Recipe {
   Overrides overrides = Overrides({});
   /// In place of a scheme, as SizeTarget takes it.
   std::string size = {};
+  std::vector<std::string> adapters = {};
+  /// Where the vision projector goes, if it is wanted.
+  std::filesystem::path projector = {};
 
   std::filesystem::path imatrix = {};
   std::optional<CalibrationRecipe> calibration = {};

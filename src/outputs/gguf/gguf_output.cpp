@@ -6,7 +6,6 @@
 
 #include "calibrate/steps.h"
 #include "engine/execute.h"
-#include "models/open_model.h"
 #include "outputs/gguf/runnable_file.h"
 
 namespace bitlathe {
@@ -27,19 +26,27 @@ GgufOutput::GgufOutput(const Recipe& recipe)
   if (!recipe.imatrix.empty()) imatrix_ = Imatrix::read(recipe.imatrix);
 }
 
-GgufModel GgufOutput::open(const Context& context) const {
-  return open_language_model(recipe_.input, context);
+GgufOutput::Opened GgufOutput::open(const Context& context) const {
+  LanguageModel model =
+      open_language_model(recipe_.input, {recipe_.adapters, !recipe_.projector.empty()}, context);
+  std::vector<std::filesystem::path> files = model.text.files;
+  return {std::move(model), std::move(files)};
 }
 
-GgufOutput::Draft GgufOutput::plan(GgufModel opened) const {
-  const auto model = std::make_shared<const GgufModel>(std::move(opened));
+GgufOutput::Draft GgufOutput::plan(Opened opened) const {
+  const auto whole = std::make_shared<const LanguageModel>(std::move(opened.model));
+  const std::shared_ptr<const GgufModel> model(whole, &whole->text);
   std::optional<SizeTarget> target;
   if (!recipe_.size.empty()) target.emplace(recipe_.size, *model, types_);
   Plan plan =
       target ? target->smallest() : plan_gguf(*model, types_, imatrix_ ? &*imatrix_ : nullptr);
-  return {model,
-          std::move(target),
-          {{{recipe_.output, std::move(plan)}}, model, total_size(model->files)}};
+  PlannedFiles planned = {{{recipe_.output, std::move(plan)}}, whole, total_size(opened.files)};
+  if (whole->projector) {
+    planned.files.push_back({recipe_.projector, plan_gguf_copy(*whole->projector)});
+    planned.files.back().plan.scheme = "projector";
+    planned.files.back().plan.warnings = whole->projector->warnings;
+  }
+  return {model, std::move(target), std::move(planned)};
 }
 
 PlannedFiles GgufOutput::calibrate(Draft draft, const Context& context) const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "models/open_model.h"
 #include "outputs/gguf/size_plan.h"
 #include "outputs/planned_files.h"
 
@@ -10,6 +11,10 @@ class GgufOutput {
  public:
   explicit GgufOutput(const Recipe& recipe);
 
+  struct Opened {
+    LanguageModel model;
+    std::vector<std::filesystem::path> files;
+  };
   /// With --size, its plan is the smallest possible until calibration has chosen the types.
   struct Draft {
     std::shared_ptr<const GgufModel> model;
@@ -17,8 +22,8 @@ class GgufOutput {
     PlannedFiles planned;
   };
 
-  [[nodiscard]] GgufModel open(const Context& context) const;
-  [[nodiscard]] Draft plan(GgufModel opened) const;
+  [[nodiscard]] Opened open(const Context& context) const;
+  [[nodiscard]] Draft plan(Opened opened) const;
   [[nodiscard]] PlannedFiles calibrate(Draft draft, const Context& context) const;
 
  private:
