@@ -32,6 +32,11 @@ constexpr auto kRoleParts = std::to_array<RolePart>({
     {"ffn_up",               Role::Up,    "ffn_norm"},
     {"ffn_gate",             Role::Gate,  "ffn_norm"},
     {"ffn_down",             Role::Down},
+    {"attn_q_a.weight",      Role::Other, "attn_norm"},
+    {"attn_q_b.weight",      Role::Other, "attn_q_a_norm"},
+    {"attn_kv_a_mqa.weight", Role::Other, "attn_norm"},
+    {"shortconv.in_proj",    Role::Other, "attn_norm"},
+    {"ssm_in.weight",        Role::Other, "attn_norm"},
 });
 
 struct SpecialParts {

@@ -42,15 +42,9 @@ void describe_yarn(const Conversion& c, const Rope& rope, const RopeSupport& sup
     c.set_number(fmt::format("rope.scaling.yarn_{}", name), positive(yarn[name]));
   }
 
-  // llama.cpp always applies gain(1), so the file holds what is wanted beyond that.
-  const auto gain = [&](double slope) { return 1 + 0.1 * slope * std::log(double{factor}); };
-  double wanted = gain(1);
-  if (yarn["attention_factor"]) {
-    wanted = positive(yarn["attention_factor"]);
-  } else if (yarn["mscale"].number_or(0) != 0 && yarn["mscale_all_dim"].number_or(0) != 0) {
-    wanted = gain(positive(yarn["mscale"])) / gain(positive(yarn["mscale_all_dim"]));
-  }
-  if (wanted != gain(1)) c.set_number("rope.scaling.attn_factor", wanted / gain(1));
+  // llama.cpp always applies the usual gain, so the file holds what is wanted beyond that.
+  const double beyond = yarn_magnitude(c.config, rope) / yarn_gain(c.config, rope, 1);
+  if (beyond != 1) c.set_number("rope.scaling.attn_factor", beyond);
 }
 
 /// What each frequency is divided by: 1 for short waves, `factor` for long, and a blend between.
@@ -130,6 +124,20 @@ Rope read_rope(const Settings& config, std::size_t head_size, const RopeLayers& 
     refuse_setting(rope.share, "an even number of rotated values");
   }
   return rope;
+}
+
+double yarn_gain(const Settings& config, const Rope& rope, double slope) {
+  return 1 + 0.1 * slope * std::log(double{stretch_of(config, rope)});
+}
+
+double yarn_magnitude(const Settings& config, const Rope& rope) {
+  const Json& yarn = rope.parameters;
+  if (yarn["attention_factor"]) return positive(yarn["attention_factor"]);
+  if (yarn["mscale"].number_or(0) == 0 || yarn["mscale_all_dim"].number_or(0) == 0) {
+    return yarn_gain(config, rope, 1);
+  }
+  return yarn_gain(config, rope, positive(yarn["mscale"])) /
+         yarn_gain(config, rope, positive(yarn["mscale_all_dim"]));
 }
 
 void describe_rope(const Conversion& c, const Rope& rope, const RopeSupport& support) {

@@ -35,6 +35,11 @@ struct RopeLayers {
 
 Rope read_rope(const Settings& config, std::size_t head_size, const RopeLayers& layers = {});
 
+/// 1 + slope * ln(factor) / 10. The usual slope is 1.
+double yarn_gain(const Settings& config, const Rope& rope, double slope);
+/// What yarn multiplies the rotated values by.
+double yarn_magnitude(const Settings& config, const Rope& rope);
+
 /// What llama.cpp does for this architecture, beyond whole heads with no, linear or yarn scaling.
 struct RopeSupport {
   bool partial = false;
