@@ -33,6 +33,8 @@ class Vision:
     processor: dict = field(default_factory=dict)
     # The projector's matrices are f16.
     tolerance: float = 3e-3
+    # Those that --mmproj adds to the case's.
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass

@@ -31,7 +31,7 @@ def assert_warnings(report, due):
 def check_projector(bitlathe, case, folder, model, out):
     mmproj = out.with_name("mmproj.gguf")
     report = bitlathe("quantize", folder, "-o", out, "--scheme", "f32", "--mmproj", mmproj)
-    assert_warnings(report, case.warnings)
+    assert_warnings(report, case.warnings + case.vision.warnings)
     image = np.random.default_rng(0).integers(0, 256, (*case.vision.image, 3), np.uint8)
     expected = case.vision.features(model, image).numpy()
     actual = llama_cpp.image_embeddings(mmproj, out, image)
@@ -54,8 +54,9 @@ def check_quantizing(bitlathe, folder, out, ids, expected):
 
 
 def drop_defaults(config, defaults):
+    defaults.allow_global_per_layer_attribute_access = True
     for key in list(config):
-        if key.endswith("_config") and config[key] and getattr(defaults, key, None):
+        if key in defaults.sub_configs and config[key] and getattr(defaults, key):
             drop_defaults(config[key], getattr(defaults, key))
         elif key != "model_type" and config[key] == getattr(defaults, key, "no default"):
             del config[key]

@@ -70,6 +70,7 @@ void run_family(ModelConfig& config, CheckpointWeights& weights, LanguageModel& 
   }
   model.projector->tensors.clear();
   Conversion projector(config, weights, *model.projector);
+  projector.text_keys = &model.text.metadata;
   config.family().convert_projector(projector);
 }
 

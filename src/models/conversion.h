@@ -78,6 +78,8 @@ class Conversion : public Scope {
   void warn(std::string warning) const;
 
   ModelConfig& config;
+  /// For a projector: the text model's keys. They hold the tokens once there are weights.
+  const GgufMetadata* text_keys = nullptr;
 
  private:
   [[nodiscard]] std::string full_key(std::string_view key) const;

@@ -138,6 +138,9 @@ Role GgufRoles::role(std::string_view name) const {
 std::optional<std::string> GgufRoles::norm_before(std::string_view name) const {
   if (name == kOutputName || (is_tied_ && is_token_table(name))) return "output_norm";
   const std::size_t layer_end = layer(name) < 0 ? 0 : name.find('.', 4) + 1;
+  // Gemma 4's experts have a norm of their own, beside that of the dense feed-forward.
+  if (architecture_ == "gemma4" && contains(name, "_exps.") && role(name) != Role::Down)
+    return std::string(name.substr(0, layer_end)).append("pre_ffw_norm_2");
   for (const RolePart& row : kRoleParts) {
     if (!row.norm.empty() && name.substr(layer_end).starts_with(row.part))
       return std::string(name.substr(0, layer_end)).append(row.norm);

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <vector>
 
+#include "files/io/limits.h"
 #include "files/io/paths.h"
 
 namespace bitlathe::families {
@@ -71,6 +72,28 @@ void describe_vision(const Conversion& c, const VisionTower& tower, const Settin
   }
   c.model().metadata.set_array("clip.vision.image_mean", mean);
   c.model().metadata.set_array("clip.vision.image_std", deviation);
+}
+
+VisionTower read_tower(const Conversion& c, const Settings& vision, std::string_view projector_type,
+                       float epsilon) {
+  vision.require_number("num_channels", 3);
+  const std::size_t width = vision.size("hidden_size", limits::kWidth);
+  const std::size_t image_size = vision.size("image_size", kLargestImage);
+  return {.projector_type = projector_type,
+          .layers = vision.size("num_hidden_layers", limits::kLayers),
+          .width = width,
+          .feed_forward = vision.size("intermediate_size", limits::kWidth),
+          .heads = vision.size("num_attention_heads", width),
+          .image_size = image_size,
+          .patch_size = vision.size("patch_size", image_size),
+          .output_width = c.config.size("hidden_size"),
+          .epsilon = epsilon};
+}
+
+void require_axial_rope(const Settings& vision, double base) {
+  const Settings rope(vision["rope_parameters"], "{}");
+  rope.require_text("rope_type", {"axial", "default"});
+  (rope["rope_theta"] ? rope : vision).require_number("rope_theta", base);
 }
 
 }  // namespace bitlathe::families

@@ -31,4 +31,13 @@ Settings read_image_processor(const Conversion& c, std::string_view defaults);
 /// The tower's sizes, and how pixels are normalized.
 void describe_vision(const Conversion& c, const VisionTower& tower, const Settings& processor);
 
+/// In pixels, as in llama.cpp.
+inline constexpr std::size_t kLargestImage = 8192;
+
+/// From a vision_config with the usual keys: num_hidden_layers, hidden_size and so on.
+VisionTower read_tower(const Conversion& c, const Settings& vision, std::string_view projector_type,
+                       float epsilon);
+/// For a tower that rotates by row and column, where llama.cpp has the base built in.
+void require_axial_rope(const Settings& vision, double base);
+
 }  // namespace bitlathe::families
