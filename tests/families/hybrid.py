@@ -57,6 +57,7 @@ CASES = {
         dtype="bfloat16",
         restyle=as_liquid_publishes,
     ),
+    "lfm2, attention alone": Case("lfm2"),
     "nemotron_h, experts": Case("nemotron_h", SPARSE | {"n_group": 2}),
     "nemotron_h, latent experts, prediction layers": Case(
         "nemotron_h", SPARSE | {"moe_latent_size": 32}, restyle=add_prediction_layers
@@ -73,9 +74,11 @@ CASES = {
 
 NO_EXPERTS = {"hybrid_override_pattern": "M*-"}
 REFUSED = [
+    ("lfm2", {"full_attn_idxs": []}, ["full_attn_idxs", "attention"]),
     ("lfm2", {"conv_bias": True}, ["conv_bias"]),
     ("lfm2", {"architectures": ["Lfm2BidirectionalModel"]}, ["causal"]),
     ("nemotron_h", {"hybrid_override_pattern": "ME*-"}, ["every feed-forward layer"]),
+    ("nemotron_h", {"hybrid_override_pattern": "M-"}, ["both Mamba and attention"]),
     ("nemotron_h", {"hybrid_override_pattern": "MX"}, ["hybrid_override_pattern"]),
     ("nemotron_h", NO_EXPERTS | {"time_step_limit": [0, 0.5]}, ["time_step_limit"]),
     ("nemotron_h", NO_EXPERTS | {"mlp_hidden_act": "silu"}, ["mlp_hidden_act", "relu2"]),

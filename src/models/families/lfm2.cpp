@@ -1,5 +1,6 @@
 // Each layer mixes tokens by attention or by a short gated convolution. llama.cpp tells the second
 // kind by its having no key heads.
+#include <algorithm>
 #include <vector>
 
 #include "core/sizes.h"
@@ -38,6 +39,10 @@ std::vector<std::size_t> key_heads_by_layer(const Settings& config, const Decode
     for (const Json& index : config["full_attn_idxs"].items()) {
       if (index.count() < d.layers) heads[index.count()] = 1;
     }
+  }
+  if (std::ranges::max(heads) == 0) {
+    refuse_setting(config[config["layer_types"] ? "layer_types" : "full_attn_idxs"],
+                   "one or more layers of attention");
   }
   for (std::size_t& count : heads) count *= d.key_heads;
   return heads;
@@ -79,14 +84,19 @@ void convert(Conversion& c) {
                   "bitlathe converts only the causal models of this family");
     }
   }
+  // llama.cpp aborts on an lfm2 model with no convolution, but Qwen3 is the very same model.
+  const bool convolves = std::ranges::min(key_heads) == 0;
+  if (!convolves) c.model().metadata.set("general.architecture", "qwen3");
   describe_decoder(c, d);
-  c.set_sizes("attention.head_count_kv", key_heads);
-  c.set_size("shortconv.l_cache", taps);
+  if (convolves) {
+    c.set_sizes("attention.head_count_kv", key_heads);
+    c.set_size("shortconv.l_cache", taps);
+  }
   describe_rope(c, d);
 
   add_embedding(c, d);
-  // In spite of both names, this norm comes last.
-  add_norm(c, d, "embedding_norm", "token_embd_norm");
+  // In spite of its names, this norm comes last.
+  add_norm(c, d, "embedding_norm", convolves ? "token_embd_norm" : "output_norm");
   add_head(c, d);
   for (std::size_t i = 0; i < d.layers; ++i) {
     const Scope layer = c.layer(i);

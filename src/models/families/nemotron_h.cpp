@@ -53,6 +53,9 @@ std::string read_pattern(const Settings& config) {
   if (contains(pattern, "-") && contains(pattern, "E")) {
     refuse_setting(setting, "experts in every feed-forward layer or in none");
   }
+  if (!contains(pattern, "M") || !contains(pattern, "*")) {
+    refuse_setting(setting, "layers of both Mamba and attention");
+  }
   return pattern;
 }
 
