@@ -189,6 +189,7 @@ REFUSED = [
     ("gemma3_text", {"rope_parameters": LINEAR}, ["rope_parameters.rope_type", FULL]),
     ("gemma3_text", {"rope_scaling": YARN | {"attention_factor": 2.0}}, ["attention_factor"]),
     ("gemma4_text", {"use_bidirectional_attention": "all"}, ["use_bidirectional_attention"]),
+    ("gemma4_text", {"layer_types": [FULL] * 29 + [SLIDING]}, ["layer_types", "a sliding layer"]),
     ("gemma4_text", {"num_kv_shared_layers": 5}, ["num_kv_shared_layers"]),
     ("gemma4_text", {"num_kv_shared_layers": 30}, ["num_kv_shared_layers"]),
     ("gemma4_text", {"vocab_size_per_layer_input": 100}, ["vocab_size_per_layer_input"]),

@@ -76,7 +76,10 @@ std::vector<Layer> read_layers(const ModelConfig& config, const Decoder& d) {
   std::vector<bool> slides = read_sliding_layers(config, d.layers, 6);
   // As in transformers, whatever the config says.
   slides.back() = false;
-  if (d.layers < 2) refuse_setting(config["num_hidden_layers"], "two layers or more");
+  if (std::ranges::count(slides, true) == 0) {
+    refuse_setting(config[config["layer_types"] ? "layer_types" : "num_hidden_layers"],
+                   "a sliding layer before the last");
+  }
   const Json shared = config["num_kv_shared_layers"];
   const std::size_t with_keys = d.layers - count_or_zero(shared, d.layers);
 
@@ -107,8 +110,7 @@ void describe_by_layer(const Conversion& c, std::string_view key, const std::vec
 
 void describe_layers(const Conversion& c, const std::vector<Layer>& layers) {
   const Layer& full = layers.back();
-  const auto found = std::ranges::find(layers, true, &Layer::slides);
-  const Layer& sliding = found != layers.end() ? *found : full;
+  const Layer& sliding = *std::ranges::find(layers, true, &Layer::slides);
   describe_decoder(c, full);
   describe_by_layer(c, "feed_forward_length", layers, &Decoder::feed_forward);
   describe_by_layer(c, "attention.head_count_kv", layers, &Decoder::key_heads);
