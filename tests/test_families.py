@@ -4,12 +4,13 @@ import json
 import runpy
 from pathlib import Path
 
+import gguf
 import llama_cpp
 import numpy as np
 import pytest
 import torch
 import transformers
-from family_case import change_config, relative_error
+from family_case import change_config, change_weights, relative_error
 from generated import TEXT
 
 FILES = [runpy.run_path(path) for path in sorted(Path(__file__).parent.glob("families/*.py"))]
@@ -99,3 +100,21 @@ def test_a_config_is_refused_before_weights_are_needed(
     (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type} | settings))
     message = bitlathe.fails("quantize", tmp_path, "-o", tmp_path / "out.gguf")
     assert all(word in message for word in words), message
+
+
+def test_gemma4_experts_are_rounded_by_the_norm_that_feeds_them(bitlathe, tmp_path):
+    folder, out = CASES["gemma4_text, experts"].write(tmp_path / "model"), tmp_path / "out.gguf"
+    gains = torch.where(torch.arange(64) % 16 == 0, 30.0, 1.0)
+    norm = "model.layers.0.pre_feedforward_layernorm"
+    changes = {f"{norm}_2.weight": gains, f"{norm}.weight": gains.flip(0)}
+    change_weights(folder, lambda tensors: tensors | changes)
+
+    def up_matrices(scheme):
+        bitlathe("quantize", folder, "-o", out, "--scheme", scheme)
+        tensors = [t for t in gguf.GGUFReader(out).tensors if t.name.startswith("blk.0.ffn_up")]
+        return {t.name: gguf.dequantize(np.array(t.data), t.tensor_type) for t in tensors}
+
+    exact, rounded = up_matrices("f32"), up_matrices("q4_0")
+    for name, large in (("ffn_up_exps", gains > 1), ("ffn_up", gains.flip(0) > 1)):
+        errors = (exact[f"blk.0.{name}.weight"] - rounded[f"blk.0.{name}.weight"]) ** 2
+        assert errors[..., large.numpy()].mean() < 0.7 * errors[..., ~large.numpy()].mean(), name

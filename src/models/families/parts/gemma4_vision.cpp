@@ -131,7 +131,8 @@ void convert_unified(const Conversion& c, const Settings& vision, const Settings
 void warn_of_differences(const Conversion& c, const Settings& processor, bool is_unified) {
   c.warn(fmt::format(
       "llama.cpp gives an image 70 to 1120 tokens, by its size, and ignores max_soft_tokens; run "
-      "it with --image-min-tokens {0} --image-max-tokens {0} to scale images as transformers does",
+      "it with --image-min-tokens {0} --image-max-tokens {0} for about as many as transformers "
+      "gives",
       processor.size("max_soft_tokens")));
   // It tells E2B and E4B, where an image's tokens do not look ahead, by their width.
   const std::size_t width = c.config.size("hidden_size");
