@@ -24,8 +24,11 @@ def main() -> None:
         help="the folder of texts and images that docs/performance.md describes",
     )
     parser.add_argument("--only", default="", help="a regular expression that picks rows")
+    parser.add_argument(
+        "--gigabytes", type=float, default=10, help="the size of conversion's generated checkpoints"
+    )
     arguments = parser.parse_args()
-    options = Options(data=arguments.data, only=arguments.only)
+    options = Options(data=arguments.data, only=arguments.only, gigabytes=arguments.gigabytes)
     for name in [arguments.name] if arguments.name else NAMES:
         print(f"\n## {name}\n", flush=True)
         importlib.import_module(f"bench.{name}").run(options)

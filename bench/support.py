@@ -22,6 +22,7 @@ THREADS = len(os.sched_getaffinity(0))
 class Options:
     data: Path
     only: str
+    gigabytes: float = 10
 
     def wants(self, row: str) -> bool:
         return re.search(self.only, row) is not None

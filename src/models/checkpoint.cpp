@@ -6,8 +6,8 @@
 #include <utility>
 
 #include "core/fail.h"
-#include "files/safetensors/safetensors.h"
 #include "models/conversion.h"
+#include "models/sources/weight_source.h"
 #include "models/tokenizer.h"
 
 namespace bitlathe {
@@ -31,14 +31,6 @@ GgufModel empty_model(const fs::path& folder, std::string_view architecture,
   model.metadata.set("general.type", type);
   model.metadata.set("general.name", model_name(folder));
   return model;
-}
-
-void refuse_quantized(const ModelConfig& config) {
-  if (const Json quantization = config.top()["quantization_config"]) {
-    (quantization["quant_method"] ? quantization["quant_method"] : quantization)
-        .refuse(ErrorCode::Unsupported,
-                "this checkpoint is already quantized, so start from the F32, F16 or BF16 one");
-  }
 }
 
 void require_tower(const ModelConfig& config) {
@@ -78,7 +70,7 @@ void run_family(ModelConfig& config, CheckpointWeights& weights, LanguageModel& 
 
 LanguageModel read_checkpoint(const fs::path& folder, const CheckpointRequest& request) {
   ModelConfig config(folder);
-  refuse_quantized(config);
+  const WeightSource source(config, request.adapters);
   LanguageModel model = {empty_model(folder, config.family().architecture, "model")};
   if (request.projector) {
     require_tower(config);
@@ -87,14 +79,10 @@ LanguageModel read_checkpoint(const fs::path& folder, const CheckpointRequest& r
   GgufModel& text = model.text;
   CheckpointWeights stand_in(config);
   run_family(config, stand_in, model);
-  describe_tokenizer(folder, config, text);
+  describe_tokenizer(config.tokenizer_folder(), config, text);
 
   if (request.fetch_weights) request.fetch_weights();
-  SafetensorsModel stored = read_safetensors(folder);
-  text.files.insert(text.files.end(), stored.files.begin(), stored.files.end());
-
-  // From here on, `stored.tensors` are floats or GGUF blocks, under a plain model's names.
-  CheckpointWeights weights(config, std::move(stored.tensors));
+  CheckpointWeights weights = source.read(request.projector, text);
   run_family(config, weights, model);
   weights.report(text.warnings);
   if (config.top()["auto_map"]["AutoModelForCausalLM"]) {

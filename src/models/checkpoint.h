@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <functional>
+#include <vector>
 
 #include "models/open_model.h"
 
@@ -14,6 +15,8 @@ struct CheckpointRequest {
   /// Called once the config and the tokenizer have been accepted, and before any weights are
   /// looked for.
   std::function<void()> fetch_weights = {};
+  /// Folders of PEFT adapters to merge, in order, after any that lies beside the checkpoint.
+  std::vector<std::filesystem::path> adapters = {};
 };
 
 /// Tensors stay in the checkpoint's files until they are read. All warnings are the text model's.

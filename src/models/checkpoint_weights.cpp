@@ -49,12 +49,21 @@ CheckpointWeights::CheckpointWeights(const ModelConfig& config, std::vector<Stor
   for (StoredTensor& tensor : tensors) {
     // Some versions of transformers saved these buffers.
     if (tensor.name.ends_with(".inv_freq") || tensor.name.ends_with(".position_ids")) continue;
-    const std::string name = without_wrappers(tensor.name, config.family().prefix);
+    const std::string name = plain_name(tensor.name);
     if (!entries_.emplace(name, Entry{std::move(tensor)}).second) {
       fail(ErrorCode::BadFile, "{} has \"{}\" twice, with and without a prefix",
            config.folder().string(), name);
     }
   }
+}
+
+std::string CheckpointWeights::plain_name(std::string_view stored) const {
+  return without_wrappers(stored, config_.family().prefix);
+}
+
+void CheckpointWeights::put(const std::string& name, StoredTensor tensor) {
+  tensor.name = stored_name(name);
+  entries_.insert_or_assign(name, Entry{std::move(tensor)});
 }
 
 const StoredTensor* CheckpointWeights::find(const std::string& name) const {

@@ -19,6 +19,10 @@ class CheckpointWeights {
   CheckpointWeights(const ModelConfig& config, std::vector<StoredTensor> tensors);
 
   [[nodiscard]] bool stands_in() const { return stands_in_; }
+  /// A name of the checkpoint or of an adapter, as it is looked up here.
+  [[nodiscard]] std::string plain_name(std::string_view stored) const;
+  /// Adds or replaces a tensor, as an adapter does.
+  void put(const std::string& name, StoredTensor tensor);
   /// Null if there is none.
   [[nodiscard]] const StoredTensor* find(const std::string& name) const;
   /// Whether any name starts so.

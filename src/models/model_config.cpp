@@ -16,9 +16,10 @@ Json read_config(const std::filesystem::path& folder) {
   if (is_present(folder / "config.json")) return Json::read(folder / "config.json");
   if (is_present(folder / "adapter_config.json")) {
     fail(ErrorCode::Unsupported,
-         "{} holds an adapter, not a whole model; merge it into its base model (PEFT's "
-         "merge_and_unload) and save that",
-         folder.string());
+         "{} holds an adapter, not a whole model; give its base model ({:.200}) as the input, and "
+         "the adapter as --lora",
+         folder.string(),
+         Json::read(folder / "adapter_config.json")["base_model_name_or_path"].text_or("unnamed"));
   }
   fail(ErrorCode::BadFile,
        "{} has no config.json; a GGUF file is made from a whole checkpoint, with its config and "
@@ -100,6 +101,8 @@ ModelConfig::ModelConfig(const std::filesystem::path& folder)
   add_defaults(family_->defaults);
 }
 
-std::size_t ModelConfig::vocabulary_size() const { return size("vocab_size", limits::kVocabulary); }
+std::size_t ModelConfig::vocabulary_size() const {
+  return vocabulary_size_ != 0 ? vocabulary_size_ : size("vocab_size", limits::kVocabulary);
+}
 
 }  // namespace bitlathe

@@ -72,10 +72,19 @@ class ModelConfig : public Settings {
   /// That of the whole file.
   [[nodiscard]] std::string_view model_type() const { return outer_["model_type"].text(); }
   [[nodiscard]] std::size_t vocabulary_size() const;
+  /// The checkpoint's folder, or that of an adapter that brings a tokenizer.
+  [[nodiscard]] const std::filesystem::path& tokenizer_folder() const { return tokenizer_folder_; }
+
+  /// For an adapter that was trained with other tokens.
+  void set_vocabulary_size(std::size_t size) { vocabulary_size_ = size; }
+  void set_tokenizer_folder(const std::filesystem::path& folder) { tokenizer_folder_ = folder; }
 
  private:
   std::filesystem::path folder_;
+  std::filesystem::path tokenizer_folder_ = folder_;
   const Family* family_;
+  /// 0 leaves it to vocab_size.
+  std::size_t vocabulary_size_ = 0;
 };
 
 }  // namespace bitlathe

@@ -9,6 +9,8 @@
 #include "files/io/paths.h"
 #include "files/safetensors/safetensors.h"
 #include "models/checkpoint.h"
+#include "models/sources/adapter_config.h"
+#include "models/sources/source_format.h"
 
 namespace bitlathe {
 namespace {
@@ -19,7 +21,8 @@ namespace fs = std::filesystem;
 constexpr std::string_view kDescriptionFiles[] = {
     "config.json",
     "generation_config.json",
-    "adapter_config.json",
+    kAdapterConfigName,
+    kModelOptConfigName,
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -50,12 +53,19 @@ class HubFolder {
   /// Everything but the weights.
   void fetch_description() {
     fetch({std::begin(kDescriptionFiles), std::end(kDescriptionFiles)});
-    if (!is_present(path_ / "config.json") && !is_present(path_ / "adapter_config.json")) {
+    if (!is_present(path_ / "config.json") && !is_present(path_ / kAdapterConfigName)) {
       fail(ErrorCode::BadFile,
            "hf://{0} has no config.json, so it is not a checkpoint; to use one of its files, write "
            "hf://{0}/FILE",
            address_.repository);
     }
+  }
+
+  /// After the description. A pickle comes only so that it can be refused by name.
+  void fetch_adapter() {
+    if (!is_present(path_ / kAdapterConfigName)) return;
+    fetch_files({std::string(kAdapterWeightsName)});
+    if (!is_present(path_ / kAdapterWeightsName)) fetch_files({std::string(kAdapterPickleName)});
   }
 
   void fetch_weights() {
@@ -64,7 +74,8 @@ class HubFolder {
       return;
     }
     fetch_files({std::string(kSafetensorsName)});
-    if (!is_present(path_ / kSafetensorsName)) {
+    // An adapter without its base has a message of its own.
+    if (!is_present(path_ / kSafetensorsName) && !is_present(path_ / kAdapterWeightsName)) {
       fail(ErrorCode::Unsupported,
            "hf://{} has no {}; if its weights are a pickle (.bin), load them in transformers and "
            "call save_pretrained, which writes safetensors",
@@ -141,15 +152,42 @@ void check_suits_gguf(const ConversionOptions& options, std::string_view input) 
   }
 }
 
-LanguageModel open_checkpoint(const fs::path& folder, const ConversionOptions& options,
-                              const std::function<void()>& fetch_weights = {}) {
-  if (!options.adapters.empty()) {
-    fail(ErrorCode::Unsupported, "{} takes no --lora", folder.string());
+/// The folder of an adapter, fetched if it is on the Hub.
+fs::path resolve_adapter(const std::string& adapter, const Context& context) {
+  std::optional<HubAddress> address = HubAddress::parse(adapter);
+  // A folder such as checkpoint-500 needs no slash.
+  if (address && fs::path(address->file).has_filename() && !fs::path(address->file).has_extension())
+    address->file += '/';
+  const fs::path named = address ? address->file : adapter;
+  if (!address && is_folder(named)) return named;
+  if (!address && !is_present(named)) fail(ErrorCode::Io, "there is no adapter at {}", adapter);
+  const fs::path file = named.filename();
+  if (!file.empty() && file != kAdapterConfigName && file != kAdapterWeightsName) {
+    fail(ErrorCode::InvalidArgument,
+         "--lora takes a PEFT adapter's folder, or the {} or {} in it, and {} is none of these",
+         kAdapterConfigName, kAdapterWeightsName, adapter);
   }
-  return read_checkpoint(folder, {options.projector, fetch_weights});
+  if (!address) return named.has_parent_path() ? named.parent_path() : ".";
+  HubFolder folder(*address, context);
+  folder.fetch_description();
+  // A kind that cannot be merged is refused before its weights come.
+  const AdapterConfig accepted(folder.path());
+  folder.fetch_adapter();
+  return folder.path();
 }
 
-LanguageModel open_local(const fs::path& path, const ConversionOptions& options) {
+LanguageModel open_checkpoint(const fs::path& folder, const ConversionOptions& options,
+                              const Context& context,
+                              const std::function<void()>& fetch_weights = {}) {
+  CheckpointRequest request = {options.projector, fetch_weights};
+  for (const std::string& adapter : options.adapters) {
+    request.adapters.push_back(resolve_adapter(adapter, context));
+  }
+  return read_checkpoint(folder, request);
+}
+
+LanguageModel open_local(const fs::path& path, const ConversionOptions& options,
+                         const Context& context) {
   if (!is_folder(path)) {
     // Opening it first gives the plain message for a file that is not there.
     const bool is_gguf = InputFile(path).head(kGgufMagic.size()) == kGgufMagic;
@@ -158,7 +196,7 @@ LanguageModel open_local(const fs::path& path, const ConversionOptions& options)
       return {read_gguf(path)};
     }
     const fs::path folder = path.has_parent_path() ? path.parent_path() : ".";
-    LanguageModel model = open_checkpoint(folder, options);
+    LanguageModel model = open_checkpoint(folder, options, context);
     check_among_weights(path, model.text);
     return model;
   }
@@ -167,7 +205,7 @@ LanguageModel open_local(const fs::path& path, const ConversionOptions& options)
     fail(ErrorCode::InvalidArgument, "{} is a folder of GGUF files; name one, such as {}",
          path.string(), files[0].string());
   }
-  return open_checkpoint(path, options);
+  return open_checkpoint(path, options, context);
 }
 
 }  // namespace
@@ -185,14 +223,16 @@ fs::path resolve_input(std::string_view input, const Context& context) {
 LanguageModel open_language_model(std::string_view input, const ConversionOptions& options,
                                   const Context& context) {
   const std::optional<HubAddress> address = HubAddress::parse(input);
-  if (!address) return open_local(input, options);
+  if (!address) return open_local(input, options, context);
   HubFolder folder(*address, context);
   if (fs::path(address->file).has_filename() && !is_checkpoint_file(address->file)) {
     check_suits_gguf(options, input);
-    return open_local(folder.fetch_named_file(), options);
+    return open_local(folder.fetch_named_file(), options, context);
   }
   folder.fetch_description();
-  LanguageModel model = open_checkpoint(folder.path(), options, [&] { folder.fetch_weights(); });
+  if (is_present(folder.path() / "config.json")) folder.fetch_adapter();
+  LanguageModel model =
+      open_checkpoint(folder.path(), options, context, [&] { folder.fetch_weights(); });
   check_among_weights(address->file, model.text);
   return model;
 }

@@ -185,6 +185,7 @@ Json Json::at(std::size_t index) const {
 }
 
 Json::operator bool() const { return node().kind != Kind::Null; }
+bool Json::is_flag() const { return node().kind == Kind::Flag; }
 bool Json::is_text() const { return node().kind == Kind::Text; }
 bool Json::is_array() const { return node().kind == Kind::Array; }
 bool Json::is_object() const { return node().kind == Kind::Object; }

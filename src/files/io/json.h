@@ -28,6 +28,7 @@ class Json {
 
   /// False for null, and for what a missing key gives.
   explicit operator bool() const;
+  [[nodiscard]] bool is_flag() const;
   [[nodiscard]] bool is_text() const;
   [[nodiscard]] bool is_array() const;
   [[nodiscard]] bool is_object() const;

@@ -54,5 +54,8 @@ inline constexpr std::size_t kWidth = 1'048'576;
 inline constexpr std::size_t kExperts = 1024;
 inline constexpr std::size_t kChatTemplates = 100;
 inline constexpr std::size_t kVocabulary = 4'000'000;
+/// The keys of an adapter's rank_pattern or alpha_pattern, and the regular expressions among them.
+inline constexpr std::size_t kAdapterPatterns = 65'536;
+inline constexpr std::size_t kAdapterExpressions = 256;
 
 }  // namespace bitlathe::limits

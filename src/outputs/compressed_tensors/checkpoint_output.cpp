@@ -222,6 +222,12 @@ TensorFile CheckpointOutput::open(const Context& context) const {
          "\"{}\" names a folder, which is made from a checkpoint; for {}, end the output in .gguf",
          recipe_.output.string(), recipe_.input);
   }
+  if (is_present(file.files[0].parent_path() / "adapter_config.json")) {
+    fail(ErrorCode::Unsupported,
+         "{} has an adapter beside its weights, which only GGUF output merges; merge it with PEFT "
+         "(merge_and_unload), or move adapter_config.json away to quantize the base alone",
+         recipe_.input);
+  }
   return file;
 }
 
