@@ -2,6 +2,7 @@
 
 import json
 import runpy
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
@@ -12,6 +13,7 @@ import torch
 import transformers
 from family_case import change_config, change_weights, relative_error
 from generated import TEXT
+from safetensors.numpy import load_file
 
 FILES = [runpy.run_path(path) for path in sorted(Path(__file__).parent.glob("families/*.py"))]
 CASES = {name: case for file in FILES for name, case in file["CASES"].items()}
@@ -118,3 +120,73 @@ def test_gemma4_experts_are_rounded_by_the_norm_that_feeds_them(bitlathe, tmp_pa
     for name, large in (("ffn_up_exps", gains > 1), ("ffn_up", gains.flip(0) > 1)):
         errors = (exact[f"blk.0.{name}.weight"] - rounded[f"blk.0.{name}.weight"]) ** 2
         assert errors[..., large.numpy()].mean() < 0.7 * errors[..., ~large.numpy()].mean(), name
+
+
+@pytest.mark.parametrize(
+    ("model_type", "vision_config", "word"),
+    [
+        ("qwen3_vl", {"spatial_merge_size": 1}, "spatial_merge_size"),
+        ("qwen3_vl", {"hidden_act": "relu"}, "hidden_act"),
+        ("qwen3_5", {"rope_parameters": {"rope_theta": 100}}, "rope_theta"),
+        ("qwen3_5", {"out_hidden_size": 64}, "out_hidden_size"),
+    ],
+)
+def test_a_tower_is_refused_before_weights_are_needed(
+    bitlathe, tmp_path, model_type, vision_config, word
+):
+    config = {"model_type": model_type, "vision_config": vision_config}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    outputs = ("-o", tmp_path / "out.gguf", "--mmproj", tmp_path / "mmproj.gguf")
+    assert word in bitlathe.fails("quantize", tmp_path, *outputs)
+
+
+def test_a_model_and_its_projector_come_together_or_not_at_all(bitlathe, tmp_path):
+    folder = CASES["qwen3_vl"].write(tmp_path / "model")
+    place = tmp_path / "out"
+    place.mkdir()
+    out, mmproj = place / "out.gguf", place / "mmproj.gguf"
+    command = ("quantize", folder, "-o", out, "--mmproj", mmproj)
+    (planned,) = bitlathe(*command, "--dry-run")["other_files"]
+    assert list(place.iterdir()) == []
+    assert bitlathe(*command)["other_files"] == [planned]
+    assert (planned["output"], planned["output_bytes"]) == (str(mmproj), mmproj.stat().st_size)
+
+    before = {file: file.read_bytes() for file in place.iterdir()}
+    damaged = {"model.visual.merger.linear_fc2.weight": torch.full((64, 128), torch.nan)}
+    change_weights(folder, lambda tensors: tensors | damaged)
+    assert "NaN" in bitlathe.fails(*command, "--scheme", "q8_0")
+    assert {file: file.read_bytes() for file in place.iterdir()} == before
+
+
+@torch.no_grad()
+def test_no_image_features_are_added_to_the_last_layer(bitlathe, tmp_path):
+    """They would reach no text, and llama.cpp would abort unless every token's logits are asked."""
+    case = replace(CASES["qwen3_vl"], settings={"num_hidden_layers": 2})
+    folder, out, mmproj = case.write(tmp_path / "model"), tmp_path / "o.gguf", tmp_path / "p.gguf"
+    assert_warnings(
+        bitlathe("quantize", folder, "-o", out, "--scheme", "f32", "--mmproj", mmproj),
+        ["merger_list.0"],
+    )
+    image = np.random.default_rng(0).integers(0, 256, (*case.vision.image, 3), np.uint8)
+    expected = case.vision.features(case.load(folder), image).numpy()[:, :128]
+    assert relative_error(llama_cpp.image_embeddings(mmproj, out, image), expected) < 3e-3
+
+
+def test_a_draft_layer_follows_the_others(bitlathe, tmp_path):
+    """transformers does not run it. The case's is a copy of layer 1, which the logits vouch for."""
+    case = CASES["qwen3_5_moe, text with a draft layer"]
+    folder, out = case.write(tmp_path / "model"), tmp_path / "out.gguf"
+    case.restyle(folder)
+    bitlathe("quantize", folder, "-o", out, "--scheme", "f32")
+    keys = llama_cpp.metadata(out)
+    assert (keys["qwen35moe.block_count"], keys["qwen35moe.nextn_predict_layers"]) == (3, 1)
+
+    written, stored = llama_cpp.tensor_bytes(out), load_file(folder / "model.safetensors")
+    expected = {name[6:]: written[name] for name in written if name.startswith("blk.1.")}
+    expected |= {
+        "nextn.eh_proj.weight": stored["mtp.fc.weight"].tobytes(),
+        "nextn.enorm.weight": (stored["mtp.pre_fc_norm_embedding.weight"] + 1).tobytes(),
+        "nextn.hnorm.weight": (stored["mtp.pre_fc_norm_hidden.weight"] + 1).tobytes(),
+        "nextn.shared_head_norm.weight": (stored["mtp.norm.weight"] + 1).tobytes(),
+    }
+    assert {name[6:]: written[name] for name in written if name.startswith("blk.2.")} == expected

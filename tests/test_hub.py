@@ -71,7 +71,8 @@ def test_only_the_files_needed_are_fetched(bitlathe, hub, checkpoint, label):
 def test_another_family_is_refused_before_its_weights_come(bitlathe, hub, checkpoint):
     shutil.copytree(checkpoint, hub.remote, dirs_exist_ok=True)
     (hub.remote / "config.json").write_text('{"model_type": "t5"}')
-    assert '"t5"' in bitlathe.fails("quantize", "hf://org/tiny", "-o", hub.out, env=hub.env)
+    message = bitlathe.fails("quantize", "hf://org/tiny", "-o", hub.out, env=hub.env)
+    assert '"t5"' in message and "convert_hf_to_gguf.py" in message
     assert not [name for name in hub.fetched() if name.endswith(".safetensors")]
 
 

@@ -29,6 +29,9 @@ constexpr auto kRoleParts = std::to_array<RolePart>({
     {"attn_k.weight",        Role::Key,   "attn_norm"},
     {"attn_q.weight",        Role::Query, "attn_norm"},
     {"attn_output.weight",   Role::AttentionOutput},
+    {"attn_gate.weight",     Role::Other, "attn_norm"},
+    {"ssm_alpha.weight",     Role::Other, "attn_norm"},
+    {"ssm_beta",             Role::Other, "attn_norm"},
     {"ffn_up",               Role::Up,    "ffn_norm"},
     {"ffn_gate",             Role::Gate,  "ffn_norm"},
     {"ffn_down",             Role::Down},
@@ -38,6 +41,10 @@ constexpr auto kRoleParts = std::to_array<RolePart>({
     {"shortconv.in_proj",    Role::Other, "attn_norm"},
     {"ssm_in.weight",        Role::Other, "attn_norm"},
 });
+
+/// These call the norm before the feed-forward post_attention_norm. In others, that is a norm of
+/// the attention's output.
+constexpr std::string_view kWithoutFfnNorm = "qwen35 qwen35moe qwen3next";
 
 struct SpecialParts {
   /// Names with spaces between, or one of the two words below.
@@ -142,8 +149,10 @@ std::optional<std::string> GgufRoles::norm_before(std::string_view name) const {
   if (architecture_ == "gemma4" && contains(name, "_exps.") && role(name) != Role::Down)
     return std::string(name.substr(0, layer_end)).append("pre_ffw_norm_2");
   for (const RolePart& row : kRoleParts) {
-    if (!row.norm.empty() && name.substr(layer_end).starts_with(row.part))
-      return std::string(name.substr(0, layer_end)).append(row.norm);
+    if (row.norm.empty() || !name.substr(layer_end).starts_with(row.part)) continue;
+    const bool is_renamed = row.norm == "ffn_norm" && lists_word(kWithoutFfnNorm, architecture_);
+    return std::string(name.substr(0, layer_end))
+        .append(is_renamed ? "post_attention_norm" : row.norm);
   }
   return std::nullopt;
 }

@@ -173,14 +173,4 @@ void describe_rope(const Conversion& c, const Decoder& d, const RopeSupport& sup
   describe_rope(c, read_rope(c.config, d.head_size), support);
 }
 
-void describe_rope_sections(const Conversion& c, const Rope& rope,
-                            std::array<std::size_t, 3> otherwise) {
-  if (const Json listed = rope.parameters["mrope_section"]) {
-    const std::vector<Json> items = listed.items();
-    if (items.size() != 3) listed.refuse(ErrorCode::BadFile, "three numbers are needed");
-    for (std::size_t i = 0; i < 3; ++i) otherwise.at(i) = items[i].count(0, kLargestSize);
-  }
-  c.set_sizes("rope.dimension_sections", Shape{otherwise[0], otherwise[1], otherwise[2], 0});
-}
-
 }  // namespace bitlathe::families

@@ -2,7 +2,6 @@
 // rope_parameters, which may hold one object for each type of layer.
 #pragma once
 
-#include <array>
 #include <cstddef>
 #include <string_view>
 
@@ -58,9 +57,5 @@ struct RopeSupport {
 void describe_rope(const Conversion& c, const Rope& rope, const RopeSupport& support = {});
 /// For a model with one rotation.
 void describe_rope(const Conversion& c, const Decoder& d, const RopeSupport& support = {});
-
-/// Multimodal rope: how many pairs follow time, height and width, interleaved as in Qwen3-VL.
-void describe_rope_sections(const Conversion& c, const Rope& rope,
-                            std::array<std::size_t, 3> otherwise);
 
 }  // namespace bitlathe::families

@@ -29,13 +29,15 @@ std::array<float, 3> per_channel(const Json& setting) {
 
 }  // namespace
 
-Settings read_image_processor(const Conversion& c, std::string_view defaults) {
+Settings read_image_processor(const Conversion& c, std::string_view defaults,
+                              std::string_view usual) {
   Json values = read_if_present(c, "processor_config.json")["image_processor"];
   if (!values) values = read_if_present(c, "preprocessor_config.json");
   if (!values) {
     c.warn(
         "the checkpoint has no preprocessor_config.json, so images are prepared as is usual "
         "for its family");
+    values = Json::parse(usual, "the usual preprocessor_config.json");
   }
   return {values, defaults};
 }

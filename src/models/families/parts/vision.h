@@ -25,8 +25,10 @@ struct VisionTower {
 };
 
 /// The image processor's settings, from processor_config.json or preprocessor_config.json.
-/// `defaults` is JSON, and holds at least image_mean and image_std.
-Settings read_image_processor(const Conversion& c, std::string_view defaults);
+/// `defaults` is JSON, and holds at least image_mean and image_std. `usual` stands in for a missing
+/// file, where the family's published settings are not the defaults.
+Settings read_image_processor(const Conversion& c, std::string_view defaults,
+                              std::string_view usual = "{}");
 
 /// The tower's sizes, and how pixels are normalized.
 void describe_vision(const Conversion& c, const VisionTower& tower, const Settings& processor);
