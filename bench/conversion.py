@@ -114,6 +114,7 @@ def write_checkpoint(folder: Path, layout: str, gigabytes: float) -> int:
         "head_dim": HEAD_SIZE,
         "num_experts": EXPERTS,
         "moe_intermediate_size": EXPERT_WIDTH,
+        "norm_topk_prob": True,
         "eos_token_id": 0,
     }
     (folder / "config.json").write_text(json.dumps(config))

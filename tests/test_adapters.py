@@ -11,9 +11,10 @@ from family_case import Case, change_config, change_weights, relative_error
 from generated import byte_level_tokenizer, save_tokenizer, write_llama_gguf
 from llama_cpp import logits, metadata, token_ids
 from safetensors.torch import load_file, save_file
+from test_families import FIRST
 from test_hub import Hub
-from test_sources import COMPRESSED, compress, gpt_oss  # noqa: F401
-from weights import assert_same_weights, converted
+from test_sources import COMPRESSED, QWEN3_MOE, compress, gpt_oss  # noqa: F401
+from weights import assert_same_tensors, assert_same_weights, converted
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:The following rank_pattern")
 
@@ -125,6 +126,63 @@ def test_a_tied_head_runs_as_it_was_trained(bitlathe, base_of, tmp_path, setting
     base = base_of("tied")
     model = train(load(base), tmp_path / "adapter", **settings)
     assert_runs_as(model, converted(bitlathe, base, "--lora", tmp_path / "adapter")[0])
+
+
+@pytest.mark.parametrize(
+    "model_type", ["mixtral", "deepseek_v3", "gemma3", "gemma4_unified", "qwen3_vl_moe"]
+)
+def test_modules_that_transformers_renames_or_fuses(bitlathe, tmp_path, model_type):
+    case, adapter = FIRST[model_type], tmp_path / "adapter"
+    base = case.write(tmp_path / "base")
+    model = case.load(base)
+    layers = (torch.nn.Linear, torch.nn.Conv2d, torch.nn.Conv3d, transformers.Conv1D)
+    modules = [n for n, m in model.named_modules() if isinstance(m, layers) and n != "lm_head"]
+    experts = [n for n, _ in model.named_parameters() if n.endswith("_proj")]
+    model = train(model, adapter, target_modules=modules, target_parameters=experts)
+    plain = shutil.copytree(base, tmp_path / "plain", ignore=shutil.ignore_patterns("model*"))
+    model.merge_and_unload().save_pretrained(plain)
+
+    assert_same_weights(bitlathe, base, plain, "--lora", adapter)
+    if case.vision:
+        converted(bitlathe, base, "--lora", adapter, "--mmproj", ours := tmp_path / "ours.gguf")
+        converted(bitlathe, plain, "--mmproj", theirs := tmp_path / "theirs.gguf")
+        assert_same_tensors(ours, theirs, 1e-3)
+
+
+def test_experts_from_older_releases_of_peft(bitlathe, tmp_path):
+    """One adapted experts one by one. A later one fused them, with A and B swapped."""
+    base = QWEN3_MOE.write(tmp_path / "base")
+    train(load(base), adapter := tmp_path / "adapter", **FUSED)
+    plain = merged(base, adapter)
+    tensors = {name: tensor.clone() for name, tensor in load_file(adapter / WEIGHTS).items()}
+    swapped, apart = {}, {}
+    for module in {name.split(".lora_")[0] for name in tensors}:
+        a = tensors[f"{module}.lora_A.weight"].unflatten(0, (4, 6))
+        b = tensors[f"{module}.lora_B.weight"].unflatten(1, (6, 4)).permute(2, 0, 1)
+        swapped[f"{module}.lora_A.weight"] = b.mT.flatten(0, 1).contiguous()
+        swapped[f"{module}.lora_B.weight"] = a.permute(2, 1, 0).flatten(1).contiguous()
+        names = ("gate", "up") if module.endswith("base_layer") else ("down",)
+        for expert in range(4):
+            for name, rows in zip(names, b[expert].chunk(len(names)), strict=True):
+                own = f"{module.removesuffix('.base_layer')}.{expert}.{name}_proj"
+                apart[f"{own}.lora_A.weight"] = a[expert].clone()
+                apart[f"{own}.lora_B.weight"] = rows.contiguous().clone()
+    change_settings(adapter, peft_version="0.17.1")
+    for older in (apart, swapped):
+        save_file(older, adapter / WEIGHTS)
+        assert_same_weights(bitlathe, base, plain, "--lora", adapter)
+
+    # gate_up_proj is square here, so alone it does not show which way it lies.
+    save_file({n: t for n, t in swapped.items() if "base_layer" in n}, adapter / WEIGHTS)
+    flags = ("--lora", adapter, "-o", tmp_path / "out.gguf")
+    assert "peft_version" in bitlathe.fails("quantize", base, *flags)
+
+
+def test_experts_without_a_gate_are_refused(bitlathe, tmp_path):
+    base, adapter = FIRST["nemotron_h"].write(tmp_path / "base"), tmp_path / "adapter"
+    train(load(base), adapter, target_modules=[], target_parameters=["experts.down_proj"])
+    flags = ("--lora", adapter, "-o", tmp_path / "out.gguf")
+    assert "no gated experts" in bitlathe.fails("quantize", base, *flags)
 
 
 def test_several_adapters_in_order(bitlathe, base_of, tmp_path):

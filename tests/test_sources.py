@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import gguf
 import numpy as np
@@ -20,6 +21,7 @@ from family_case import Case, change_config, change_weights, relative_error
 from generated import TEXT
 from llama_cpp import logits, tensor_bytes
 from safetensors.torch import load_file
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from weights import assert_same_weights, converted
 
@@ -29,6 +31,7 @@ FP8 = torch.float8_e4m3fn
 # 160 and 192 are no multiples of a block of 128.
 LLAMA = Case("llama", {"hidden_size": 192, "intermediate_size": 160, "num_hidden_layers": 1})
 EXPERTS = {"head_dim": 32, "num_local_experts": 4, "num_experts_per_tok": 2}
+QWEN3_MOE = Case("qwen3_moe", EXPERTS | {"moe_intermediate_size": 32, "norm_topk_prob": True})
 GPT_OSS = Case("gpt_oss", EXPERTS | {"rope_parameters": {"rope_type": "default"}})
 
 
@@ -219,6 +222,24 @@ def test_model_opt(bitlathe, llama, folder, algorithm, pack):
 
     change_weights(folder, lambda weights: weights | {f"{UP}.pre_quant_scale": torch.ones(192)})
     assert "pre_quant_scale" in bitlathe.fails("quantize", folder, "-o", folder / "out.gguf")
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_fp8_experts(bitlathe, tmp_path, fused):
+    plain = replace(QWEN3_MOE, save={"save_original_format": not fused}).write(tmp_path / "plain")
+    folder = shutil.copytree(plain, tmp_path / "quantized")
+    stored, decoded = {}, {}
+    for name, weight in load_file(plain / "model.safetensors").items():
+        if ".experts." in name:
+            assert weight.ndim == 2 + fused
+            codes = stored[name] = torch.randn_like(weight).to(FP8)
+            scales = stored[f"{name}_scale_inv"] = torch.rand_like(weight[..., ::16, ::16])
+            parts = {"weight": codes, "weight_scale_inv": scales}
+            decoded[name] = Fp8Dequantize(None).convert(parts)["weight"]
+    change_weights(folder, lambda weights: weights | stored)
+    change_weights(plain, lambda weights: weights | decoded)
+    say(folder, {"quant_method": "fp8", "weight_block_size": [16, 16]})
+    assert_same_weights(bitlathe, folder, plain)
 
 
 def test_fp8_that_is_read_a_part_of_a_row_at_a_time(bitlathe, tmp_path):

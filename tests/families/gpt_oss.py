@@ -10,7 +10,7 @@ CASES = {
     "gpt_oss": Case("gpt_oss", SMALL | {"rope_parameters": YARN}, dtype="bfloat16"),
     # llama.cpp rounds the ends of yarn's ramp, and the published config says not to.
     "gpt_oss, published rope": Case(
-        "gpt_oss", SMALL | {"head_dim": 64, "max_position_embeddings": 131072}, tolerance=0.02
+        "gpt_oss", SMALL | {"head_dim": 64, "max_position_embeddings": 131072}, tolerance=3e-3
     ),
     "gpt_oss, square experts, other windows, tied, no biases": Case(
         "gpt_oss",

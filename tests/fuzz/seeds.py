@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 import gguf
+import ml_dtypes
 import numpy as np
 import onnx
 import safetensors.numpy
@@ -190,6 +191,48 @@ def checkpoint_seeds(folder):
         if family == "mistral":
             files["model.safetensors.index.json"] = {"weight_map": dict.fromkeys(weights, shard)}
         yield bundle(files | {shard: safetensors.numpy.save(weights)})
+    files = {"config.json": configs["llama"] | {"model_type": "llama"}}
+    files["tokenizer.json"] = tokenizer_json()
+    yield from packed_seeds(files)
+    yield adapter_seed(files)
+
+
+def packed_seeds(files):
+    integers = {"num_bits": 3, "group_size": 2, "symmetric": False}
+    words = {"weight_packed": np.ones((4, 1), "i4"), "weight_shape": np.array([4, 4])}
+    words |= {"weight_scale": floats(4, 2), "weight_zero_point": np.ones((1, 2), "i4")}
+    words["weight_g_idx"] = np.int32([1, 0, 0, 1])
+    nibbles = {"weight": np.ones((4, 2), "u1"), "weight_scale": floats(4, 1)}
+    nibbles["weight_scale_2"] = floats(1)
+    blocks = {"weight_blocks": np.ones((4, 1, 16), "u1"), "weight_scales": np.ones((4, 1), "u1")}
+    for method, settings, parts in (
+        ("compressed-tensors", {"config_groups": {"a": {"weights": integers}}}, words),
+        ("modelopt", {"quant_algo": "NVFP4"}, nibbles),
+        ("mxfp4", {}, blocks),
+        ("fp8", {"weight_block_size": [3, 2]}, {"weight_scale_inv": floats(2, 2)}),
+    ):
+        weights, module = checkpoint_weights("llama"), "model.layers.0.mlp.up_proj"
+        del weights[f"{module}.weight"]
+        if method == "fp8":
+            weights[f"{module}.weight"] = floats(4, 4, dtype=ml_dtypes.float8_e4m3fn)
+        weights |= {f"{module}.{name}": part for name, part in parts.items()}
+        config = files["config.json"] | {"quantization_config": settings | {"quant_method": method}}
+        saved = safetensors.numpy.save(weights)
+        yield bundle(files | {"config.json": config, "model.safetensors": saved})
+
+
+def adapter_seed(files):
+    settings = {"peft_type": "LORA", "r": 2, "use_dora": True, "modules_to_save": ["lm_head"]}
+    settings |= {"rank_pattern": {"q_proj": 2}, "alpha_pattern": {"(q|v)_proj": 3}}
+    settings["trainable_token_indices"] = [5]
+    parts = {"lora_A.weight": (2, 4), "lora_B.weight": (4, 2), "lora_magnitude_vector": (4,)}
+    shapes = {f"model.layers.0.self_attn.q_proj.{name}": shape for name, shape in parts.items()}
+    shapes["model.embed_tokens.token_adapter.trainable_tokens_delta"] = (1, 4)
+    shapes["lm_head.weight"] = (260, 4)
+    tensors = {f"base_model.model.{n}": floats(*shape, dtype="f2") for n, shape in shapes.items()}
+    files = files | {"model.safetensors": safetensors.numpy.save(checkpoint_weights("llama"))}
+    files["adapter_config.json"] = settings
+    return bundle(files | {"adapter_model.safetensors": safetensors.numpy.save(tensors)})
 
 
 def options_seeds(folder):

@@ -14,8 +14,6 @@
 namespace bitlathe {
 namespace {
 
-constexpr std::string_view kPeftRoute =
-    "merge it with PEFT (merge_and_unload), save the model, and quantize that";
 /// PEFT's default for both r and lora_alpha.
 constexpr std::size_t kUsualRank = 8;
 

@@ -15,6 +15,9 @@ namespace bitlathe {
 inline constexpr std::string_view kAdapterConfigName = "adapter_config.json";
 inline constexpr std::string_view kAdapterWeightsName = "adapter_model.safetensors";
 inline constexpr std::string_view kAdapterPickleName = "adapter_model.bin";
+/// Ends the message for an adapter that only PEFT can merge.
+inline constexpr std::string_view kPeftRoute =
+    "merge it with PEFT (merge_and_unload), save the model, and quantize that";
 
 /// Modules are named as in PyTorch: "model.layers.0.self_attn.q_proj".
 class AdapterConfig {

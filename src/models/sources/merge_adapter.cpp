@@ -20,6 +20,15 @@ namespace {
 constexpr const char* kHeadWeight = "lm_head.weight";
 constexpr std::array kEmbeddingWeights = {"embed_tokens.weight", "wte.weight", "embeddings.weight"};
 
+/// An adapter has the names that some release of transformers gave to modules as it loaded them.
+constexpr std::pair<std::string_view, std::string_view> kRenamedModules[] = {
+    {".mlp.", ".block_sparse_moe."},
+    {".block_sparse_moe.", ".mlp."},
+    {"vision_tower.", "vision_tower.vision_model."},
+    {"vision_tower.vision_model.", "vision_tower."},
+    {"embed_vision.", "vision_embedder."},
+    {"embed_vision.multimodal_embedder.", "embed_vision."}};
+
 /// transformers fuses the experts of a layer as it loads them, and an adapter sees them so. Here
 /// is how the checkpoint has them.
 struct StoredExperts {
@@ -62,6 +71,11 @@ class Merger {
       require_whole(name, module);
       if (const std::optional<StoredExperts> experts = find_experts(name)) {
         merge_experts(name, module, *experts);
+      } else if (name.ends_with(".experts")) {
+        fail(ErrorCode::Unsupported,
+             "{} has no gated experts for the adapter's \"{}\", and bitlathe merges into no "
+             "others; {}",
+             config_.folder().string(), name, kPeftRoute);
       } else {
         merge_module(name, module);
       }
@@ -76,13 +90,12 @@ class Merger {
     });
   }
 
-  /// transformers renames some modules as it loads them. Gives no tensor's name if there is none.
+  /// The name in the checkpoint, or if there is no such tensor, the plain name.
   [[nodiscard]] std::string stored_name(const std::string& name) const {
-    const std::string plain = weights_.plain_name(name);
-    for (const std::string& spelling :
-         {plain, replaced(plain, ".mlp.", ".block_sparse_moe."),
-          replaced(plain, ".block_sparse_moe.", ".mlp."), replaced(plain, ".vision_model.", "."),
-          replaced(plain, "vision_tower.", "vision_tower.vision_model.")}) {
+    std::string plain = weights_.plain_name(name);
+    if (weights_.find(plain) != nullptr) return plain;
+    for (const auto& [loaded, stored] : kRenamedModules) {
+      std::string spelling = replaced(plain, loaded, stored);
       if (weights_.find(spelling) != nullptr) return spelling;
     }
     return plain;
@@ -202,10 +215,8 @@ class Merger {
         parts.is_embedding || (config_.model_type() == "gpt2" && name != kHeadWeight);
     const bool is_convolution = shape.size() > 2;
     if (shape.size() < 2 || (is_convolution && (inputs_first || parts.magnitudes))) {
-      fail(ErrorCode::Unsupported,
-           "bitlathe cannot merge {} into \"{}\", of shape {}; merge it with PEFT "
-           "(merge_and_unload), save the model, and quantize that",
-           parts.magnitudes ? "DoRA" : "LoRA", weight.name, shape);
+      fail(ErrorCode::Unsupported, "bitlathe cannot merge {} into \"{}\", of shape {}; {}",
+           parts.magnitudes ? "DoRA" : "LoRA", weight.name, shape, kPeftRoute);
     }
     const std::size_t outputs = shape[inputs_first ? 1 : 0];
     const std::size_t inputs = weight.meta.numel() / outputs;
@@ -227,10 +238,8 @@ class Merger {
                               : plus_low_rank(reshaped(weight, {outputs, inputs}), change, cache_);
     if (parts.magnitudes) {
       if (parts.is_embedding) {
-        fail(ErrorCode::Unsupported,
-             "bitlathe cannot merge DoRA into the embedding \"{}\"; merge it with PEFT "
-             "(merge_and_unload), save the model, and quantize that",
-             weight.name);
+        fail(ErrorCode::Unsupported, "bitlathe cannot merge DoRA into the embedding \"{}\"; {}",
+             weight.name, kPeftRoute);
       }
       require_shape(*parts.magnitudes, {outputs});
       merged = inputs_first ? transposed(with_row_lengths(transposed(merged), *parts.magnitudes))

@@ -208,7 +208,7 @@ class WeightUnpacker {
     if (weight.code_type != DType::F4) weight.shape.back() *= 2;
     weight.code_type = DType::Fp4E2M1;
     weight.fields = {4};
-    const ScaleBlock group = {1, is_mxfp4 ? 32U : 16U};
+    const ScaleBlock group = {1, std::min<std::size_t>(is_mxfp4 ? 32 : 16, weight.shape.back())};
     set_scales(weight, scales, {group});
     if (weight.block != group) refuse_unfit(scales, weight.codes);
     if (is_mxfp4) return;
