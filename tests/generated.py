@@ -1,5 +1,6 @@
 """Small models with seeded random weights, in the forms that people have real ones."""
 
+import io
 import json
 from functools import cache
 from pathlib import Path
@@ -214,6 +215,48 @@ def write_checkpoint(folder, family="llama", *, dtype="float32", shard_size="1GB
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
     save_tokenizer(folder, byte_level_tokenizer())
     return Path(folder)
+
+
+def word_piece_tokenizer(**options):
+    """BERT's tokenizer, with the pieces of TEXT's words. `options` are BertTokenizer's."""
+    import transformers
+
+    text = TEXT + TEXT.lower()
+    words = [word for word, _ in pre_tokenizers.BertPreTokenizer().pre_tokenize_str(text)]
+    pieces = {word[:3] for word in words} | {f"##{word[3:5]}" for word in words if word[3:]}
+    pieces |= {start + letter for letter in "".join(words) for start in ("", "##")}
+    # With no "z", some words are unknown.
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *sorted(pieces - {"z", "##z"})]
+    return transformers.BertTokenizer({token: i for i, token in enumerate(tokens)}, **options)
+
+
+def train_sentencepiece(**options):
+    """The bytes of a SentencePiece model of TEXT."""
+    import sentencepiece
+
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(TEXT.splitlines()), model_writer=model, minloglevel=2, **options
+    )
+    return model.getvalue()
+
+
+@cache
+def unigram_model():
+    """As XLM-RoBERTa's sentencepiece.bpe.model, with its character map."""
+    return train_sentencepiece(vocab_size=160, hard_vocab_limit=False, character_coverage=0.99)
+
+
+def unigram_tokenizer():
+    """XLM-RoBERTa's tokenizer, made from unigram_model()."""
+    import transformers
+    from transformers.utils.sentencepiece_model_pb2_new import ModelProto
+
+    model = ModelProto.FromString(unigram_model())
+    vocab = [(token, 0.0) for token in ("<s>", "<pad>", "</s>", "<unk>")]
+    vocab += [*((piece.piece, piece.score) for piece in model.pieces[3:]), ("<mask>", 0.0)]
+    character_map = model.normalizer_spec.precompiled_charsmap
+    return transformers.XLMRobertaTokenizer(vocab, _spm_precompiled_charsmap=character_map)
 
 
 def save_tokenizer(folder, tokenizer, **settings):

@@ -242,6 +242,8 @@ def test_an_adapter_beside_its_base(bitlathe, base_of):
     assert "adapter" in bitlathe.fails("quantize", base, "-o", f"{base}-int8/")
 
     (base / WEIGHTS).unlink()
+    # PEFT wrote a model card, which would reach the metadata.
+    (base / "README.md").unlink()
     out, (warning,) = converted(bitlathe, base)
     assert "nothing of it is merged" in warning
     assert out.read_bytes() == expected

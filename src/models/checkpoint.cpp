@@ -7,8 +7,12 @@
 
 #include "core/fail.h"
 #include "models/conversion.h"
+#include "models/embedder.h"
+#include "models/metadata/model_card.h"
+#include "models/metadata/sampling.h"
+#include "models/metadata/size_label.h"
 #include "models/sources/weight_source.h"
-#include "models/tokenizer.h"
+#include "models/tokenizers/tokenizer.h"
 
 namespace bitlathe {
 namespace {
@@ -56,6 +60,7 @@ void run_family(ModelConfig& config, CheckpointWeights& weights, LanguageModel& 
   model.text.tensors.clear();
   Conversion text(config, weights, model.text);
   config.family().convert(text);
+  describe_embedder(text);
   if (!model.projector) {
     leave_out_tower(config.family(), weights, model.text);
     return;
@@ -79,13 +84,17 @@ LanguageModel read_checkpoint(const fs::path& folder, const CheckpointRequest& r
   GgufModel& text = model.text;
   CheckpointWeights stand_in(config);
   run_family(config, stand_in, model);
-  describe_tokenizer(config.tokenizer_folder(), config, text);
+  describe_tokenizer(config, text);
+  describe_sampling(config, text);
+  ModelCard(folder).describe_in(text);
 
   if (request.fetch_weights) request.fetch_weights();
   CheckpointWeights weights = source.read(request.projector, text);
   run_family(config, weights, model);
   weights.report(text.warnings);
-  if (config.top()["auto_map"]["AutoModelForCausalLM"]) {
+  describe_size(text);
+  const auto is_model = [](const Json::Member& use) { return use.first.starts_with("AutoModel"); };
+  if (std::ranges::any_of(config.top()["auto_map"].members(), is_model)) {
     text.warnings.push_back(
         fmt::format("the checkpoint brings its own Python code (auto_map), and is converted as a "
                     "plain {} model",

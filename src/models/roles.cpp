@@ -64,6 +64,8 @@ constexpr auto kSpecialParts = std::to_array<SpecialParts>({
      "_norm.weight ffn_gate_inp.weight ffn_gate_tid2eid.weight engram_gate.weight altup laurel "
      "per_layer_model_proj indexer.k_proj.weight indexer.q_proj.weight ^position_embd.weight "
      "^token_types.weight attn_rel_b.weight"},
+    // A reranker's head, which all of its score passes through.
+    {kEvery, Role::Sensitive, "^cls.weight ^cls.output.weight"},
     // Convolutions.
     {kEvery, Role::Sensitive, "ssm_conv1d shortconv.conv.weight conv2d_spatial.weight conv_dw"},
     // RWKV's mixers.
@@ -163,6 +165,8 @@ int GgufRoles::layer(std::string_view name) {
 }
 
 bool GgufRoles::is_token_table(std::string_view name) { return name == "token_embd.weight"; }
+
+bool GgufRoles::is_expert_stack(std::string_view name) { return contains(name, "_exps."); }
 
 std::optional<std::string_view> module_of_weight(std::string_view name) {
   constexpr std::string_view kEnding = ".weight";

@@ -58,6 +58,8 @@ class GgufRoles {
   static int layer(std::string_view name);
   /// Whether tokens are looked up in it, whatever else it does.
   static bool is_token_table(std::string_view name);
+  /// Whether its first axis runs over a layer's experts.
+  static bool is_expert_stack(std::string_view name);
 
  private:
   std::string architecture_;

@@ -19,7 +19,7 @@
 #include "models/checkpoint.h"
 #include "models/imatrix.h"
 #include "models/onnx/model_file.h"
-#include "models/tokenizer.h"
+#include "models/tokenizers/tokenizer.h"
 #include "outputs/gguf/size_plan.h"
 
 namespace bitlathe {
@@ -132,7 +132,7 @@ void fuzz_tokenizer(std::string_view bytes) {
   write_files(bytes);
   write_file("config.json", R"({"model_type": "llama", "vocab_size": 300, "eos_token_id": 0})");
   GgufModel model;
-  describe_tokenizer(scratch, ModelConfig(scratch), model);
+  describe_tokenizer(ModelConfig(scratch), model);
   lay_out_gguf(model.metadata, {});
 }
 

@@ -14,6 +14,7 @@ import safetensors.numpy
 from generated import END, finish_gguf, llama_shapes, write_imatrix
 from onnx import helper
 from onnx_models import Builder, value
+from published_splitters import TEKKEN
 from tokenizers import pre_tokenizers
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -151,6 +152,23 @@ def tokenizer_seeds(folder):
     spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False}
     yield bundle({"tokenizer.json": {"model": model, "pre_tokenizer": spaces}})
 
+    unigram = {"type": "Unigram", "unk_id": 0, "vocab": [["<unk>", 0], ["▁", -1], ["a", -2.5]]}
+    character_map = {"type": "Precompiled", "precompiled_charsmap": "BAAAAAAAAAAgAA=="}
+    steps = {"normalizer": character_map, "pre_tokenizer": spaces}
+    yield bundle({"tokenizer.json": steps | {"model": unigram}})
+    words = ["[UNK]", "[CLS]", "[SEP]", "a", "##b"]
+    bert = {"tokenizer_config.json": {"tokenizer_class": "BertTokenizer", "do_lower_case": False}}
+    yield bundle(bert | {"vocab.txt": "\n".join(words).encode()})
+    model = {"type": "WordPiece", "vocab": {word: number for number, word in enumerate(words)}}
+    steps = {
+        "normalizer": {"type": "BertNormalizer"},
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+    }
+    yield bundle(bert | {"tokenizer.json": steps | {"model": model}})
+    config = {"pattern": TEKKEN, "default_num_special_tokens": 3, "default_vocab_size": 6}
+    ranked = [{"token_bytes": text} for text in ("YQ==", "Yg==", "YWI=")]
+    yield bundle({"tekken.json": {"config": config, "vocab": ranked}})
+
 
 def checkpoint_weights(family):
     if family == "gpt2":
@@ -188,6 +206,13 @@ def checkpoint_seeds(folder):
         weights = checkpoint_weights(family)
         files = {"config.json": config | {"model_type": family}, "tokenizer.json": tokenizer_json()}
         shard = "a.safetensors" if family == "mistral" else "model.safetensors"
+        if family == "llama":
+            files["README.md"] = b"---\nlicense: 'mit' # a\nbase_model:\n- a/b\ntags: [c, d]\n---\n"
+            files["generation_config.json"] = {"top_k": 5, "do_sample": False, "num_beams": 2}
+        if family == "qwen3":
+            files["modules.json"] = [
+                {"path": "", "type": "sentence_transformers.models.Transformer"}
+            ]
         if family == "mistral":
             files["model.safetensors.index.json"] = {"weight_map": dict.fromkeys(weights, shard)}
         yield bundle(files | {shard: safetensors.numpy.save(weights)})

@@ -151,6 +151,14 @@ void GgufMetadata::set_flag(std::string_view key, bool value) {
   put({std::string(key), GgufType::Bool, {}, bytes_of<bool>({&value, 1})});
 }
 
+void GgufMetadata::set_signed(std::string_view key, std::int32_t value) {
+  put({std::string(key), GgufType::I32, {}, bytes_of<std::int32_t>({&value, 1})});
+}
+
+void GgufMetadata::set_bytes(std::string_view key, std::string_view bytes) {
+  put({std::string(key), GgufType::U8, bytes.size(), std::string(bytes)});
+}
+
 void GgufMetadata::set_array(std::string_view key, std::span<const std::string_view> values) {
   std::string bytes;
   for (const std::string_view value : values) append_gguf_string(bytes, value);

@@ -71,6 +71,9 @@ class GgufMetadata {
   void set(std::string_view key, float value);
   /// Not an overload of `set`, which string literals would then choose.
   void set_flag(std::string_view key, bool value);
+  void set_signed(std::string_view key, std::int32_t value);
+  /// An array of u8.
+  void set_bytes(std::string_view key, std::string_view bytes);
   void set_array(std::string_view key, std::span<const std::string_view> values);
   void set_array(std::string_view key, std::span<const std::int32_t> values);
   void set_array(std::string_view key, std::span<const float> values);

@@ -57,5 +57,7 @@ inline constexpr std::size_t kVocabulary = 4'000'000;
 /// The keys of an adapter's rank_pattern or alpha_pattern, and the regular expressions among them.
 inline constexpr std::size_t kAdapterPatterns = 65'536;
 inline constexpr std::size_t kAdapterExpressions = 256;
+/// In a token of tekken.json, as byte-level BPE spells it.
+inline constexpr std::size_t kTokenBytes = 512;
 
 }  // namespace bitlathe::limits

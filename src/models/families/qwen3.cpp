@@ -1,3 +1,4 @@
+#include "models/families/parts/reranker.h"
 #include "models/families/parts/rope.h"
 
 namespace bitlathe::families::qwen3 {
@@ -16,7 +17,9 @@ void convert(Conversion& c) {
   describe_decoder(c, d);
   describe_rope(c, d);
 
-  add_outer_tensors(c, d);
+  add_embedding(c, d);
+  add_norm(c, d, "norm", "output_norm");
+  add_qwen_heads(c, d);
   for (std::size_t i = 0; i < d.layers; ++i) {
     add_dense_layer(c.layer(i), d);
     add_head_norms(c.layer(i), d);

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "files/io/limits.h"
+#include "models/embedder.h"
 
 namespace bitlathe::families {
 namespace {
@@ -138,6 +139,7 @@ void add_embedding(const Conversion& c, const Decoder& d, std::string_view sourc
 void add_head(const Conversion& c, const Decoder& d, std::string_view embedding) {
   const bool tied = may_be_tied(c.config);
   if (tied && !(c.has(kHead) && c.has(embedding))) return;
+  if (!c.has(kHead) && SentenceModules(c.config).pooling) return;
   if (!c.has(kHead) && is_saved_without_head(c.config)) {
     c.warn(
         "the checkpoint has no lm_head.weight, so the model gives embeddings but no useful text");

@@ -1,15 +1,16 @@
 // SentencePiece's tokenizer.model is a protobuf message, of which these fields are needed:
 //
 //   1 each piece:  1 text, 2 score (f32), 3 type
-//   2 trainer:     3 kind (2 is BPE), 35 byte_fallback
-//   3 normalizer:  1 name, 3 add_dummy_prefix, 4 remove_extra_whitespaces
+//   2 trainer:     3 kind (1 is Unigram, 2 is BPE), 35 byte_fallback
+//   3 normalizer:  1 name, 2 precompiled_charsmap, 3 add_dummy_prefix, 4 remove_extra_whitespaces
 #include <utility>
 
 #include "core/fail.h"
+#include "core/text.h"
 #include "files/io/byte_cursor.h"
 #include "files/io/limits.h"
 #include "files/stored/checks.h"
-#include "models/vocabulary.h"
+#include "models/tokenizers/vocabulary.h"
 
 namespace bitlathe {
 namespace {
@@ -68,50 +69,80 @@ Token read_piece(Fields piece) {
     if (piece.id == 3) token.type = static_cast<TokenType>(piece.number);
   }
   if (token.type < TokenType::Normal || token.type > TokenType::Byte) piece.refuse();
+  if (token.type == TokenType::Byte && !token.text.starts_with("<0x")) piece.refuse();
+  // llama.cpp looks for these before it marks spaces.
+  if (token.type == TokenType::UserDefined) token.text = replaced(token.text, kSpaceMark, " ");
   return token;
+}
+
+/// What a model says beside its pieces, with protobuf's defaults.
+struct PieceModel {
+  std::size_t pieces = 0;
+  std::uint64_t kind = 1;
+  bool has_bytes = false;
+  bool keeps_letters = false;
+};
+
+/// Piece `i` becomes token `first_id + i`.
+PieceModel read_pieces(const std::filesystem::path& path, std::size_t first_id,
+                       Vocabulary& vocabulary) {
+  const InputFile file(path);
+  const std::string contents = file.contents(limits::kJsonBytes);
+  PieceModel found;
+  Normalization& normalization = vocabulary.normalization;
+  normalization.adds_space = normalization.merges_spaces = true;
+  Fields model(file, contents);
+  while (model.next()) {
+    Fields part(file, model.bytes);
+    if (model.id == 1) vocabulary.put(first_id + found.pieces++, read_piece(part), path);
+    while (model.id == 2 && part.next()) {
+      if (part.id == 3) found.kind = part.number;
+      if (part.id == 35) found.has_bytes = part.number != 0;
+    }
+    while (model.id == 3 && part.next()) {
+      if (part.id == 1) found.keeps_letters = part.bytes == "identity";
+      if (part.id == 2) normalization.character_map = part.bytes;
+      if (part.id == 3) normalization.adds_space = part.number != 0;
+      if (part.id == 4) normalization.merges_spaces = part.number != 0;
+    }
+  }
+  if (found.pieces == 0) model.refuse();
+  return found;
 }
 
 }  // namespace
 
 void read_sentencepiece(const std::filesystem::path& path, Vocabulary& vocabulary) {
-  const InputFile file(path);
-  const std::string contents = file.contents(limits::kJsonBytes);
-  std::size_t count = 0;
-  bool is_bpe = false;
-  bool has_bytes = false;
-  bool keeps_letters = false;
-  bool keeps_spaces = false;
-  vocabulary.adds_space = true;
-  Fields model(file, contents);
-  while (model.next()) {
-    Fields part(file, model.bytes);
-    if (model.id == 1 && count == vocabulary.tokens.size()) {
-      fail(ErrorCode::BadFile, "{} has more than the model's {} tokens, so it is not its tokenizer",
-           path.string(), count);
-    }
-    if (model.id == 1) vocabulary.tokens[count++] = read_piece(part);
-    while (model.id == 2 && part.next()) {
-      if (part.id == 3) is_bpe = part.number == 2;
-      if (part.id == 35) has_bytes = part.number != 0;
-    }
-    while (model.id == 3 && part.next()) {
-      if (part.id == 1) keeps_letters = part.bytes == "identity";
-      if (part.id == 3) vocabulary.adds_space = part.number != 0;
-      if (part.id == 4) keeps_spaces = part.number == 0;
-    }
-  }
-  if (count == 0) model.refuse();
-  if (!is_bpe || !has_bytes) {
+  vocabulary.algorithm = Algorithm::SentencePiece;
+  const PieceModel model = read_pieces(path, 0, vocabulary);
+  if (model.kind != 2 || !model.has_bytes) {
     fail(
         ErrorCode::Unsupported,
         "{} is not BPE with byte_fallback, the kind of SentencePiece that llama.cpp runs for these "
         "families",
         path.string());
   }
-  if (!keeps_letters || !keeps_spaces) {
+  if (!model.keeps_letters || vocabulary.normalization.merges_spaces) {
     vocabulary.warnings.emplace_back(
         "tokenizer.model normalizes letters or spaces, which llama.cpp will not do");
   }
+}
+
+void read_fairseq_sentencepiece(const std::filesystem::path& path, Vocabulary& vocabulary) {
+  vocabulary.algorithm = Algorithm::Unigram;
+  // fairseq has four special tokens where SentencePiece has three, and a mask after the rest.
+  const PieceModel model = read_pieces(path, 1, vocabulary);
+  if (model.kind != 1 || model.has_bytes || vocabulary.tokens[1].type != TokenType::Unknown) {
+    fail(ErrorCode::Unsupported,
+         "{} is not a Unigram model like XLM-RoBERTa's; load it in transformers and save it again, "
+         "which writes a tokenizer.json",
+         path.string());
+  }
+  vocabulary.put(0, {"<s>", TokenType::Control}, path);
+  vocabulary.put(1, {"<pad>", TokenType::Control}, path);
+  vocabulary.put(2, {"</s>", TokenType::Control}, path);
+  vocabulary.put(3, {"<unk>", TokenType::Unknown}, path);
+  vocabulary.put(model.pieces + 1, {"<mask>", TokenType::Control}, path);
 }
 
 }  // namespace bitlathe
