@@ -69,13 +69,26 @@ class Parser {
     return command;
   }
 
-  static void add_tokens(CLI::App& command, std::size_t& tokens) {
+  /// How a language model is run on text.
+  template <class Options>
+  static void add_text_options(CLI::App& command, Options& options) {
     command
         .add_option(
-            "--tokens", tokens,
+            "--tokens", options.tokens,
             "How much of the text to use (default: 16384, or more to calibrate a wide model)")
         ->check(CLI::Range(1, 1 << 26).description(""))
         ->type_name("N");
+    command
+        .add_option("--context", options.context_tokens,
+                    "Tokens in each chunk of the text (default: 512)")
+        ->check(CLI::Range(0, INT32_MAX).description(""))
+        ->type_name("N");
+    command.add_option("--device", options.device, "Where to run the model (default: auto)")
+        ->type_name("auto|cpu|NAME");
+    command
+        .add_option("--max-memory", options.max_memory,
+                    "Memory for running the model (default: half of the machine's)")
+        ->type_name("8GB");
   }
 
   static void add_report(CLI::App& command, std::filesystem::path& page) {
@@ -92,6 +105,7 @@ class Parser {
         "  bitlathe quantize base/ --lora my-finetune/ -o q.gguf\n"
         "  bitlathe quantize model-f16.gguf -o model.gguf --scheme iq4_xs --imatrix imatrix.gguf\n"
         "  bitlathe quantize model-f16.gguf -o model.gguf --size 90MB --calibration auto\n"
+        "  bitlathe quantize checkpoint/ -o q.gguf --calibration chats.jsonl --calibration auto\n"
         "  bitlathe quantize model-f16.gguf -o model.gguf --report loss.html\n"
         "  bitlathe quantize model.onnx -o model.int8.onnx --calibration samples.npz\n"
         "  bitlathe quantize checkpoint/ -o model.gguf --override 'ffn_down=q6_k' --dry-run\n"
@@ -127,17 +141,15 @@ class Parser {
     command.add_option("--imatrix", options->imatrix, "Importance weights from llama-imatrix")
         ->type_name("FILE");
     command
-        .add_option("--calibration", options->calibration,
-                    "Text to calibrate on, or auto to have the model write it; for ONNX, samples")
+        .add_option("--calibration", options->calibrations,
+                    "Text or JSONL to calibrate on, or auto to have the model write it; may be "
+                    "repeated. For ONNX, samples")
+        ->allow_extra_args(false)
         ->type_name("PATH|auto");
-    add_tokens(command, options->tokens);
+    add_text_options(command, *options);
     command
         .add_option("--size", options->size, "Choose the types that lose least within this size")
         ->type_name("90MB|4.2bpw");
-    command
-        .add_option("--max-memory", options->max_memory,
-                    "Memory for calibration (default: half of the machine's)")
-        ->type_name("8GB");
     command.add_flag("--force", options->force, "Replace an output folder that is not empty");
     command
         .add_option("--validation", options->validation,
@@ -201,7 +213,7 @@ class Parser {
         .add_option("--data", options->data,
                     "What to run INPUT on, if it is a model; a language model gives an imatrix")
         ->type_name("PATH|auto");
-    add_tokens(command, options->tokens);
+    add_text_options(command, *options);
   }
 
   void add_compare() {
@@ -217,7 +229,7 @@ class Parser {
         ->type_name("");
     command.add_option("--data", options->data, "What to run both models on")
         ->type_name("PATH|auto");
-    add_tokens(command, options->tokens);
+    add_text_options(command, *options);
     add_report(command, options->report);
   }
 

@@ -30,8 +30,19 @@ endfunction()
 bitlathe_read_setting(llama LLAMA_VERSION)
 bitlathe_read_setting(ggml GGML_BUILD_COMMIT)
 
-add_library(bitlathe_llama MODULE src/runtimes/llama_module.cpp)
+file(GLOB module_sources CONFIGURE_DEPENDS src/runtimes/llama_module/*.cpp)
+add_library(bitlathe_llama MODULE src/runtimes/llama_module.cpp ${module_sources})
 bitlathe_link_llama(bitlathe_llama llama ggml-base)
+# Chat templates are run by llama.cpp's Jinja library. Its headers are installed only on request,
+# which llama_build_options.cmake makes.
+find_path(BITLATHE_JINJA_HEADERS llama-common/jinja/parser.h
+  PATHS ${llama_libraries}/../include NO_DEFAULT_PATH)
+if(BITLATHE_JINJA_HEADERS)
+  bitlathe_link_llama(bitlathe_llama llama-common)
+  target_include_directories(bitlathe_llama SYSTEM PRIVATE ${BITLATHE_JINJA_HEADERS})
+  set_source_files_properties(src/runtimes/llama_module/jinja_template.cpp PROPERTIES
+    COMPILE_DEFINITIONS BITLATHE_HAS_JINJA)
+endif()
 target_link_libraries(bitlathe_llama PRIVATE bitlathe bitlathe_internals)
 target_compile_definitions(bitlathe_llama PRIVATE
   "BITLATHE_LLAMA_RELEASE=\"${LLAMA_VERSION} (${GGML_BUILD_COMMIT})\"")

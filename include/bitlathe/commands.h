@@ -57,6 +57,14 @@ struct QuantizeFileOptions {
   std::vector<std::string> lora = {};
   /// For GGUF: where to write the checkpoint's vision tower, which is otherwise left out.
   std::filesystem::path mmproj = {};
+
+  /// For GGUF: every source of text, where there are several. `calibration` may be empty, or the
+  /// first.
+  std::vector<std::string> calibrations = {};
+  /// For GGUF: --context, the tokens in a chunk of text; 0 for 512, or fewer if the model needs.
+  std::size_t context_tokens = 0;
+  /// For GGUF: where the model runs: "auto" (or empty), "cpu", or the name of a ggml device.
+  std::string device = {};
 };
 
 Report quantize_file(const QuantizeFileOptions& options,
@@ -76,6 +84,10 @@ struct CompareFilesOptions {
   std::size_t tokens = 0;
   /// An HTML page to write, as for quantize_file.
   std::filesystem::path report = {};
+  /// For a language model and `data`, these three are as for quantize_file.
+  std::size_t context_tokens = 0;
+  std::string device = {};
+  std::string max_memory = {};
 };
 
 /// How far each tensor is from the one of the same name and, given data, how the outputs differ.
@@ -98,6 +110,10 @@ struct CalibrateFileOptions {
   std::string data = {};
   /// How much of that text to use; 0 for 16,384.
   std::size_t tokens = 0;
+  /// For a language model and `data`, these three are as for quantize_file.
+  std::size_t context_tokens = 0;
+  std::string device = {};
+  std::string max_memory = {};
 };
 
 /// Each tensor's statistics, and the range that each method would keep. For a language model

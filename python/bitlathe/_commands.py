@@ -22,8 +22,12 @@ def _source(value: PathLike) -> str:
     return text
 
 
+def _paths(values: PathLike | Iterable[PathLike]) -> list[str]:
+    return [os.fspath(v) for v in ([values] if isinstance(values, str | os.PathLike) else values)]
+
+
 def _sources(values: PathLike | Iterable[PathLike]) -> list[str]:
-    return list(map(_source, [values] if isinstance(values, str | os.PathLike) else values))
+    return list(map(_source, _paths(values)))
 
 
 def _run(name: str, values: Mapping[str, Any], call: Callable[[], _core.Report]) -> Report:
@@ -53,8 +57,10 @@ def quantize_file(
     lora: PathLike | Iterable[PathLike] = (),
     mmproj: PathLike | None = None,
     imatrix: PathLike | None = None,
-    calibration: PathLike | None = None,
+    calibration: PathLike | Iterable[PathLike] | None = None,
     tokens: int | None = None,
+    context_tokens: int | None = None,
+    device: str | None = None,
     size: str | None = None,
     max_memory: str | None = None,
     validation: PathLike | None = None,
@@ -66,18 +72,20 @@ def quantize_file(
 ) -> Report:
     """`bitlathe quantize`: makes a model smaller, and reports what it lost.
 
-    Each keyword is the command's flag of that name.
+    Each keyword is the command's flag of that name, and `context_tokens` is `--context`.
 
     Args:
         input: A file, a checkpoint's folder, or hf://ORG/NAME.
         output: Its ending picks the format; a folder is a compressed-tensors checkpoint.
         overrides: {regex: scheme}, or "REGEX=SCHEME" texts. The first that matches a name decides.
+        calibration: A path, "auto", or for GGUF a list of those.
     """
     input, lora = _source(input), _sources(lora)
     if isinstance(overrides, Mapping):
         overrides = list(map("=".join, overrides.items()))
     overrides = [overrides] if isinstance(overrides, str) else list(overrides)
     values = dict(locals())
+    values["calibrations"] = _paths(values.pop("calibration") or ())
     options = _filled(_core.QuantizeFileOptions(), values)
     return _run("quantize", values, lambda: _core.quantize_file(options, context()))
 
@@ -94,6 +102,9 @@ def calibrate_file(
     scheme: str | None = None,
     data: PathLike | None = None,
     tokens: int | None = None,
+    context_tokens: int | None = None,
+    device: str | None = None,
+    max_memory: str | None = None,
     bins: int | None = None,
     skip_non_finite: bool = False,
 ) -> Report:
@@ -110,6 +121,9 @@ def compare_files(
     *,
     data: PathLike | None = None,
     tokens: int | None = None,
+    context_tokens: int | None = None,
+    device: str | None = None,
+    max_memory: str | None = None,
     report: PathLike | None = None,
 ) -> Report:
     """`bitlathe compare`: measures how far a model is from its original."""

@@ -17,6 +17,7 @@ from bitlathe._threads import get_num_threads
 
 PROGRAM = Path(_core.__file__).with_name("bitlathe")
 _POSITIONAL = ("input", "inputs", "original", "quantized")
+_FLAGS = {"overrides": "override", "calibrations": "calibration", "context_tokens": "context"}
 _USAGE_ERROR = 2
 
 
@@ -41,7 +42,7 @@ def run_program(command: str, values: Mapping[str, Any]) -> str:
     """Gives the report as JSON. Each of `values` is the flag or argument of its name."""
     words = [command, "--json", "--quiet", f"--threads={get_num_threads()}"]
     for name, value in values.items():
-        flag = "--override" if name == "overrides" else "--" + name.replace("_", "-")
+        flag = "--" + _FLAGS.get(name, name).replace("_", "-")
         if isinstance(value, bool):
             words += [flag] * value
         elif name not in _POSITIONAL:

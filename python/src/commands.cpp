@@ -35,6 +35,9 @@ void bind_commands(nb::module_& module) {
       .def_rw("imatrix", &QuantizeFileOptions::imatrix)
       .def_rw("calibration", &QuantizeFileOptions::calibration)
       .def_rw("tokens", &QuantizeFileOptions::tokens)
+      .def_rw("calibrations", &QuantizeFileOptions::calibrations)
+      .def_rw("context_tokens", &QuantizeFileOptions::context_tokens)
+      .def_rw("device", &QuantizeFileOptions::device)
       .def_rw("size", &QuantizeFileOptions::size)
       .def_rw("max_memory", &QuantizeFileOptions::max_memory)
       .def_rw("validation", &QuantizeFileOptions::validation)
@@ -48,6 +51,9 @@ void bind_commands(nb::module_& module) {
       .def_rw("quantized", &CompareFilesOptions::quantized)
       .def_rw("data", &CompareFilesOptions::data)
       .def_rw("tokens", &CompareFilesOptions::tokens)
+      .def_rw("context_tokens", &CompareFilesOptions::context_tokens)
+      .def_rw("device", &CompareFilesOptions::device)
+      .def_rw("max_memory", &CompareFilesOptions::max_memory)
       .def_rw("report", &CompareFilesOptions::report);
   bind_command(module, "calibrate_file", "CalibrateFileOptions", calibrate_file)
       .def_rw("inputs", &CalibrateFileOptions::inputs)
@@ -56,6 +62,9 @@ void bind_commands(nb::module_& module) {
       .def_rw("bins", &CalibrateFileOptions::bins)
       .def_rw("data", &CalibrateFileOptions::data)
       .def_rw("tokens", &CalibrateFileOptions::tokens)
+      .def_rw("context_tokens", &CalibrateFileOptions::context_tokens)
+      .def_rw("device", &CalibrateFileOptions::device)
+      .def_rw("max_memory", &CalibrateFileOptions::max_memory)
       .def_rw("skip_non_finite", &CalibrateFileOptions::skip_non_finite);
   module.def("dequantize_file", dequantize_file, Long());
   module.def("inspect_file", inspect_file, Long());

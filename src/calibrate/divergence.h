@@ -5,7 +5,8 @@
 #include <span>
 
 #include "bitlathe/report.h"
-#include "calibrate/text_chunks.h"
+#include "calibrate/model_pool.h"
+#include "calibrate/text_source.h"
 
 namespace bitlathe {
 

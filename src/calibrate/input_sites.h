@@ -9,7 +9,8 @@
 #include <set>
 #include "bitlathe/hessian.h"
 #include "bitlathe/report.h"
-#include "calibrate/text_chunks.h"
+#include "calibrate/model_pool.h"
+#include "calibrate/text_source.h"
 
 namespace bitlathe {
 

@@ -5,12 +5,15 @@
 #include <utility>
 
 #include "core/memory.h"
+#include "core/parallel.h"
+#include "core/sizes.h"
 
 namespace bitlathe {
 namespace {
 
 // Texts have a few dozen chunks, and more copies than this would mostly wait for one another.
 constexpr std::size_t kMostCopies = 8;
+constexpr std::size_t kMostSampledAtOnce = 80;
 
 }  // namespace
 
@@ -44,6 +47,23 @@ ModelPool::ModelPool(std::filesystem::path path, const Context& context)
 std::size_t ModelPool::copies_within(std::size_t bytes, std::size_t bytes_each) const {
   const std::size_t most = std::min(static_cast<std::size_t>(context_.threads()), kMostCopies);
   return std::clamp<std::size_t>(bytes / std::max<std::size_t>(bytes_each, 1), 1, most);
+}
+
+TextWriter ModelPool::writer(std::size_t spare_bytes) const {
+  return [this, spare_bytes](std::size_t sequences, std::size_t length, const NextToken& next) {
+    const std::size_t affordable = spare_bytes / size() / copies_[0]->bytes_per_sampled_sequence();
+    const std::size_t batches =
+        divide_up(sequences, std::clamp<std::size_t>(affordable, 1, kMostSampledAtOnce));
+    for_each_on_workers(
+        context_, "writing text", batches, size(), [&](std::size_t batch, std::size_t copy) {
+          const std::size_t first = sequences * batch / batches;
+          copies_[copy]->sample(
+              sequences * (batch + 1) / batches - first, length,
+              [&](std::size_t i, std::size_t position, std::span<const float> logits) {
+                return next(first + i, position, logits);
+              });
+        });
+  };
 }
 
 void ModelPool::resize(std::size_t copies) {

@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "calibrate/text_source.h"
 #include "runtimes/llama_model.h"
 
 namespace bitlathe {
@@ -34,6 +35,8 @@ class ModelPool {
   void resize(std::size_t copies);
   [[nodiscard]] std::size_t size() const { return copies_.size(); }
   LlamaModel& operator[](std::size_t copy) const { return *copies_[copy]; }
+  /// Writes as many sequences at once as fit in about `spare_bytes`.
+  [[nodiscard]] TextWriter writer(std::size_t spare_bytes) const;
 
  private:
   std::filesystem::path path_;

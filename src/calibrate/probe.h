@@ -6,7 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "calibrate/text_chunks.h"
+#include "calibrate/model_pool.h"
+#include "calibrate/text_source.h"
 #include "diagnosis/outcomes.h"
 
 namespace bitlathe {

@@ -92,15 +92,22 @@ std::string estimate(const Runner& runner, const Workload& workload, std::size_t
                     : fmt::format("{:.0f} minutes", seconds / 60));
 }
 
-TextChunks own_text(const Runner& runner, std::size_t count, const WorkFolder& work,
-                    const Context& context) {
-  if (work.has("text")) return cut_tokens(runner.pool[0], work.load<Token>("text"));
-  TextChunks chunks = sample_text(runner.pool, count, runner.hessian_bytes, context);
-  std::vector<Token> tokens;
-  for (const std::vector<Token>& chunk : chunks)
-    tokens.insert(tokens.end(), chunk.begin(), chunk.end());
-  work.save("text", tokens);
-  return chunks;
+/// Text that the model wrote is kept, since another memory limit could change it.
+Text own_text(const Runner& runner, const TextSource& source, const WorkFolder& work) {
+  const std::size_t length = runner.pool[0].chunk_tokens();
+  Text text = prepare_text(
+      source, runner.pool[0].vocabulary(), length, kHeldOutChunks,
+      work.has("text") ? [](auto, auto, const auto&) {} : runner.pool.writer(runner.hessian_bytes));
+  std::vector<Token> saved = work.has("text") ? work.load<Token>("text") : std::vector<Token>();
+  std::size_t end = 0;
+  for (TextChunks* part : {&text.chunks, &text.held_out}) {
+    for (std::vector<Token>& chunk : *part) {
+      if (saved.size() < (end += length)) saved.insert(saved.end(), chunk.begin(), chunk.end());
+      std::copy_n(&saved[end - length], length, chunk.begin());
+    }
+  }
+  work.save("text", saved);
+  return text;
 }
 
 }  // namespace
@@ -112,15 +119,12 @@ TextSource read_text_source(const CalibrationRecipe& recipe,
   for (const StoredTensor& tensor : tensors) {
     if (tensor.meta.shape().size() > 1) tokens = std::max(tokens, 4 * tensor.meta.row_length());
   }
-  tokens = std::min<std::size_t>(recipe.tokens != 0 ? recipe.tokens : tokens, INT32_MAX);
-  if (recipe.data == kOwnText) return {recipe.data, std::nullopt, tokens};
-  return {recipe.data, read_text(recipe.data, tokens + kDefaultTokens), tokens};
+  return {recipe.data, recipe.tokens != 0 ? recipe.tokens : tokens, recipe.chunk_tokens};
 }
 
 std::string work_fingerprint(std::span<const std::filesystem::path> files,
                              const TextSource& source) {
-  std::string print = fmt::format("bitlathe {}\n{} tokens of text {:x}\n", version(), source.tokens,
-                                  source.text ? std::hash<std::string>()(*source.text) : 0);
+  std::string print = fmt::format("bitlathe {}\n{}\n", version(), source.fingerprint());
   for (const std::filesystem::path& file : files) {
     print += fmt::format("{} {} {}\n", std::filesystem::canonical(file).string(),
                          std::filesystem::file_size(file),
@@ -133,24 +137,19 @@ Runner start_runner(const std::filesystem::path& runnable, const TextSource& sou
                     const Workload& workload, const WorkFolder& work, const Context& context) {
   ModelPool pool(runnable, context);
   const std::size_t chunk_tokens = pool[0].chunk_tokens();
-  const std::size_t wanted = divide_up(source.tokens, chunk_tokens);
-  // A short text gives up an eighth, and at least one chunk.
-  const auto used_of = [&](std::size_t count) {
-    return std::min(wanted, count - std::clamp<std::size_t>(count / 8, 1, kHeldOutChunks));
-  };
-  TextChunks chunks;
-  if (source.text)
-    chunks = cut_text(pool[0], *source.text, source.name, 2, wanted + kHeldOutChunks);
+  const bool writes = source.has_own_text();
+  Text text;
+  if (!writes) text = prepare_text(source, pool[0].vocabulary(), chunk_tokens, kHeldOutChunks, {});
   std::vector<InputSite> sites = find_input_sites(pool[0]);
   Runner runner = share_out_memory({std::move(pool), std::move(sites), workload.memory_limit},
                                    workload, context.threads());
-  const std::size_t used = source.text ? used_of(chunks.size()) : wanted;
-  report_notice(context, estimate(runner, workload, used, !source.text, context.threads()));
-  if (!source.text) chunks = own_text(runner, wanted + kHeldOutChunks, work, context);
+  const std::size_t used = writes ? divide_up(source.tokens(), chunk_tokens) : text.chunks.size();
+  report_notice(context, estimate(runner, workload, used, writes, context.threads()));
+  if (writes) text = own_text(runner, source, work);
 
-  const auto split = chunks.begin() + static_cast<std::ptrdiff_t>(used);
-  runner.text.assign(chunks.begin(), split);
-  runner.held_out.assign(split, chunks.end());
+  runner.text = std::move(text.chunks);
+  runner.held_out = std::move(text.held_out);
+  runner.warnings = std::move(text.warnings);
   const auto widest = std::ranges::max_element(runner.sites, {}, &InputSite::columns);
   if (widest != runner.sites.end() && used * chunk_tokens < 2 * widest->columns) {
     runner.warnings.push_back(

@@ -14,21 +14,6 @@
 
 namespace bitlathe {
 
-struct CalibrationRecipe {
-  /// A file of text or kOwnText; for ONNX, samples.
-  std::string data;
-  /// 0 chooses by the model's width.
-  std::size_t tokens = 0;
-  std::size_t memory_limit = 0;
-};
-
-struct TextSource {
-  std::string name;
-  /// Empty if the model writes the text.
-  std::optional<std::string> text;
-  std::size_t tokens;
-};
-
 TextSource read_text_source(const CalibrationRecipe& recipe, std::span<const StoredTensor> tensors);
 
 /// Everything that a piece of saved work depends on, but for the tensor and type in its name.

@@ -7,6 +7,7 @@
 #include "codecs/codec.h"
 #include "commands/language_commands.h"
 #include "commands/onnx/graph_commands.h"
+#include "commands/options.h"
 #include "commands/run_command.h"
 #include "core/fail.h"
 #include "core/parallel.h"
@@ -182,7 +183,7 @@ Report calibrate_file(const CalibrateFileOptions& options, const Context& contex
   // An ONNX model gives statistics of tensors too.
   const bool runs_on_text =
       !options.data.empty() && (options.inputs.empty() || !has_ending(options.inputs[0], ".onnx"));
-  check_tokens(options.tokens, runs_on_text);
+  check_text_options(options, runs_on_text);
   const auto calibrate = runs_on_text ? calibrate_language_model : calibrate_tensors;
   return run_command([&] { return calibrate(options, context); });
 }

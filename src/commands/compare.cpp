@@ -7,6 +7,7 @@
 
 #include "commands/language_commands.h"
 #include "commands/onnx/graph_commands.h"
+#include "commands/options.h"
 #include "commands/run_command.h"
 #include "core/fail.h"
 #include "core/parallel.h"
@@ -180,7 +181,7 @@ Report compare_tensors(const CompareFilesOptions& options, const Context& contex
 Report compare_files(const CompareFilesOptions& options, const Context& context) {
   const bool has_onnx =
       has_ending(options.original, ".onnx") || has_ending(options.quantized, ".onnx");
-  check_tokens(options.tokens, !has_onnx && !options.data.empty());
+  check_text_options(options, !has_onnx && !options.data.empty());
   const auto compare = has_onnx ? onnx::compare_models : compare_tensors;
   return run_command([&] { return compare(options, context); },
                      {options.report, {options.original, options.quantized, options.data}});

@@ -8,9 +8,6 @@
 
 namespace bitlathe {
 
-/// Refuses --tokens where no text is run.
-void check_tokens(std::size_t tokens, bool runs_on_text);
-
 /// Writes an imatrix.
 Report calibrate_language_model(const CalibrateFileOptions& options, const Context& context);
 

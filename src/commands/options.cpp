@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "core/fail.h"
+#include "files/io/limits.h"
 #include "files/io/output_folder.h"
 #include "files/io/paths.h"
 #include "files/tensor_file/tensor_file.h"
@@ -10,12 +11,50 @@
 namespace bitlathe {
 namespace {
 
+std::vector<std::string> calibration_data(const QuantizeFileOptions& options) {
+  std::vector<std::string> data = options.calibrations;
+  if (data.empty() || data.front() != options.calibration)
+    data.insert(data.begin(), options.calibration);
+  std::erase(data, "");
+  return data;
+}
+
+/// The first option given of those that say how a language model is run on text, if any is.
+template <class Options>
+std::string_view first_text_option(const Options& options) {
+  if (options.tokens != 0) return "--tokens";
+  if (options.context_tokens != 0) return "--context";
+  return options.device.empty() ? "" : "--device";
+}
+
+template <class Options>
+CalibrationRecipe recipe_with_data(const Options& options, std::vector<std::string> data) {
+  if (options.context_tokens != 0 && (options.context_tokens < limits::kLeastChunkTokens ||
+                                      options.context_tokens > limits::kChunkTokens)) {
+    fail(ErrorCode::InvalidArgument, "--context is {}, and a chunk has from {} to {} tokens",
+         options.context_tokens, limits::kLeastChunkTokens, limits::kChunkTokens);
+  }
+  return {std::move(data), options.tokens, options.context_tokens, memory_limit(options.max_memory),
+          options.device};
+}
+
+template <class Options>
+void check_data_options(const Options& options, bool runs_on_text) {
+  calibration_recipe(options);
+  const std::string_view given =
+      options.max_memory.empty() ? first_text_option(options) : "--max-memory";
+  if (runs_on_text || given.empty()) return;
+  fail(ErrorCode::InvalidArgument,
+       "{} applies only where --data gives text to a language model; leave it out", given);
+}
+
 void check_outputs(const QuantizeFileOptions& options, OutputKind kind) {
   struct Scope {
     std::string_view option;
     bool is_given;
     unsigned outputs;
   };
+  const std::size_t sources = calibration_data(options).size();
   // clang-format off
   const Scope scopes[] = {
       {"an ONNX model",  has_ending(options.input, ".onnx"), ToOnnx},
@@ -26,8 +65,11 @@ void check_outputs(const QuantizeFileOptions& options, OutputKind kind) {
       {"--lora",         !options.lora.empty(),              ToGguf},
       {"--mmproj",       !options.mmproj.empty(),            ToGguf},
       {"--imatrix",      !options.imatrix.empty(),           ToGguf},
-      {"--calibration",  !options.calibration.empty(),       ToGguf | ToOnnx},
+      {"--calibration",  sources != 0,                       ToGguf | ToOnnx},
+      {"a second --calibration", sources > 1,                ToGguf},
       {"--tokens",       options.tokens != 0,                ToGguf},
+      {"--context",      options.context_tokens != 0,        ToGguf},
+      {"--device",       !options.device.empty(),            ToGguf},
       {"--size",         !options.size.empty(),              ToGguf},
       {"--max-memory",   !options.max_memory.empty(),        ToGguf},
   };
@@ -68,7 +110,8 @@ Recipe recipe_for(const QuantizeFileOptions& options) {
   const auto refuse = [](bool clash, std::string_view message) {
     if (clash) fail(ErrorCode::InvalidArgument, "{}", message);
   };
-  const bool is_calibrated = !options.calibration.empty() || !options.size.empty();
+  std::vector<std::string> data = calibration_data(options);
+  const bool is_calibrated = !data.empty() || !options.size.empty();
   refuse(options.dry_run && !options.report.empty(),
          "a dry run writes nothing; leave out --report or --dry-run");
   check_outputs(options, output_kind(options.output));
@@ -77,8 +120,9 @@ Recipe recipe_for(const QuantizeFileOptions& options) {
   refuse(
       is_calibrated && !options.imatrix.empty(),
       "--calibration and --size measure all that an imatrix holds, and more; leave out --imatrix");
-  refuse(!is_calibrated && options.tokens != 0,
-         "--tokens counts tokens of calibration text; give --calibration too");
+  refuse(
+      !is_calibrated && !first_text_option(options).empty(),
+      fmt::format("{} applies to calibration; give --calibration too", first_text_option(options)));
   refuse(
       !options.mmproj.empty() && (!has_ending(options.mmproj, ".gguf") ||
                                   resolved(options.mmproj) == resolved(options.output)),
@@ -103,12 +147,26 @@ Recipe recipe_for(const QuantizeFileOptions& options) {
                    .dry_run = options.dry_run};
   if (!options.granularity.empty()) recipe.granularity = Granularity::parse(options.granularity);
   if (!options.range.empty()) recipe.range = RangeMethod::parse(options.range);
-  const std::size_t memory = memory_limit(options.max_memory);
-  if (is_calibrated) {
-    recipe.calibration = {options.calibration.empty() ? std::string(kOwnText) : options.calibration,
-                          options.tokens, memory};
-  }
+  if (data.empty()) data.emplace_back(kOwnText);
+  CalibrationRecipe calibration = recipe_with_data(options, std::move(data));
+  if (is_calibrated) recipe.calibration = std::move(calibration);
   return recipe;
+}
+
+CalibrationRecipe calibration_recipe(const CompareFilesOptions& options) {
+  return recipe_with_data(options, {options.data});
+}
+
+CalibrationRecipe calibration_recipe(const CalibrateFileOptions& options) {
+  return recipe_with_data(options, {options.data});
+}
+
+void check_text_options(const CompareFilesOptions& options, bool runs_on_text) {
+  check_data_options(options, runs_on_text);
+}
+
+void check_text_options(const CalibrateFileOptions& options, bool runs_on_text) {
+  check_data_options(options, runs_on_text);
 }
 
 }  // namespace bitlathe

@@ -7,10 +7,22 @@
 #include "outputs/tensor_file/tensor_file_output.h"
 
 namespace bitlathe {
+namespace {
+
+/// `inputs`, and the files that are read beside the model.
+std::vector<std::filesystem::path> with_side_inputs(const Recipe& recipe,
+                                                    std::vector<std::filesystem::path> inputs) {
+  inputs.push_back(recipe.imatrix);
+  if (recipe.calibration)
+    inputs.insert(inputs.end(), recipe.calibration->data.begin(), recipe.calibration->data.end());
+  std::erase(inputs, "");
+  return inputs;
+}
+
+}  // namespace
 
 void check_destination(const Recipe& recipe, std::vector<std::filesystem::path> inputs) {
-  inputs.insert(inputs.end(), {recipe.imatrix, recipe.calibration ? recipe.calibration->data : ""});
-  std::erase(inputs, "");
+  inputs = with_side_inputs(recipe, std::move(inputs));
   if (output_kind(recipe.output) != ToCheckpoint) {
     for (const std::filesystem::path& file : {recipe.output, recipe.projector}) {
       refuse_to_replace(inputs, file);
@@ -24,12 +36,14 @@ void check_destination(const Recipe& recipe, std::vector<std::filesystem::path> 
 Report quantize_file(const QuantizeFileOptions& options, const Context& context) {
   const Recipe recipe = recipe_for(options);
   const OutputKind kind = output_kind(recipe.output);
+  // Text that cannot be read shows before a long download, and in a dry run.
+  if (kind == ToGguf && recipe.calibration) check_text_files(*recipe.calibration);
   const auto quantize = kind == ToGguf         ? drive<GgufOutput>
                         : kind == ToTensorFile ? drive<TensorFileOutput>
                         : kind == ToCheckpoint ? drive<CheckpointOutput>
                                                : onnx::quantize_model;
   return run_command([&] { return quantize(recipe, context); },
-                     {options.report, {options.input, options.imatrix, options.calibration}});
+                     {options.report, with_side_inputs(recipe, {options.input})});
 }
 
 }  // namespace bitlathe

@@ -31,7 +31,30 @@ std::size_t resident_bytes() {
 }
 
 std::size_t physical_memory_bytes() {
-  return static_cast<std::size_t>(::sysconf(_SC_PHYS_PAGES)) * page_bytes();
+  return std::min(static_cast<std::size_t>(::sysconf(_SC_PHYS_PAGES)) * page_bytes(),
+                  control_group_limit("/"));
+}
+
+std::size_t control_group_limit(const std::filesystem::path& root) {
+  std::size_t least = SIZE_MAX;
+  std::ifstream groups(root / "proc/self/cgroup");
+  // Each line is ID:CONTROLLERS:PATH. Version 2 names no controllers.
+  for (std::string id, controllers, path; std::getline(groups, id, ':') &&
+                                          std::getline(groups, controllers, ':') &&
+                                          std::getline(groups, path);) {
+    if (!controllers.empty() && !contains(controllers, "memory")) continue;
+    // A container sees its own group at the top, whatever the path says.
+    std::filesystem::path folder = root / "sys/fs/cgroup" / controllers;
+    for (const std::string_view name : split(path, '/')) {
+      folder /= name;
+      for (const char* file : {"memory.max", "memory.high", "memory.limit_in_bytes"}) {
+        // Where there is no limit, the file says "max".
+        if (std::size_t limit = 0; std::ifstream(folder / file) >> limit)
+          least = std::min(least, limit);
+      }
+    }
+  }
+  return least;
 }
 
 void release_freed_memory() { ::malloc_trim(0); }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <filesystem>
 #include <string>
 #include <string_view>
 
@@ -8,7 +9,11 @@ namespace bitlathe {
 
 /// What this process has in memory now, mapped files included.
 std::size_t resident_bytes();
+/// The machine's memory, or as much of it as a container allows this process.
 std::size_t physical_memory_bytes();
+/// The least limit of this process's control groups and their parents, or SIZE_MAX if they have
+/// none. `root` holds the folders proc and sys.
+std::size_t control_group_limit(const std::filesystem::path& root);
 /// Has the allocator give back what it keeps for reuse, which would count against a limit.
 void release_freed_memory();
 /// For a range of a mapped file. Its pages stay in the system's cache, and return when touched.

@@ -62,7 +62,12 @@ Report report_on(const PlannedFiles& planned, const WrittenFiles& written, const
         plan, *measures, planned.in_folder ? TensorFile().tensors : read_tensor_file(file).tensors);
   }
   if (planned.evaluate) {
-    report.summary.push_back(text_field("calibration", "calibrated on", recipe.calibration->data));
+    report.summary.push_back(
+        text_field("calibration", "calibrated on", recipe.calibration->data.front()));
+    const bool has_several = recipe.calibration->data.size() > 1;
+    Table& sources = report.tables.emplace_back("calibrations", has_several ? "Calibrated on" : "");
+    for (const std::string& name : recipe.calibration->data)
+      sources.rows.push_back({text_field("data", "text", name)});
     append(report.summary, planned.evaluate(file, outcomes));
   }
   if (recipe.locates_loss)

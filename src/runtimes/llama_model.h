@@ -13,10 +13,9 @@
 #include <vector>
 
 #include "bitlathe/context.h"
+#include "runtimes/llama_vocabulary.h"
 
 namespace bitlathe {
-
-using Token = std::int32_t;
 
 /// One of the model's products of a weight and an input.
 struct WeightProduct {
@@ -39,10 +38,8 @@ class LlamaModel {
 
   /// The longest text that it runs: 512 tokens, or the model's own limit if that is less.
   [[nodiscard]] virtual std::size_t chunk_tokens() const = 0;
-  [[nodiscard]] virtual std::size_t vocabulary_size() const = 0;
-  /// What the model expects every text to start with.
-  [[nodiscard]] virtual std::optional<Token> leading_token() const = 0;
-  [[nodiscard]] virtual std::vector<Token> tokenize(const std::string& text) const = 0;
+  [[nodiscard]] virtual const LlamaVocabulary& vocabulary() const = 0;
+  [[nodiscard]] std::size_t vocabulary_size() const { return vocabulary().size(); }
   /// In the order of computation.
   [[nodiscard]] virtual const std::vector<WeightProduct>& products() const = 0;
   virtual void set_threads(int threads) = 0;
@@ -63,9 +60,10 @@ class LlamaModel {
 
   /// The memory that `sample` needs for each sequence.
   [[nodiscard]] virtual std::size_t bytes_per_sampled_sequence() = 0;
-  /// Fills `out` with sequences of `length` tokens drawn from the model's own predictions. Their
-  /// seeds count up from `first_seed`.
-  virtual void sample(std::size_t first_seed, std::size_t length, std::span<Token> out) = 0;
+  /// Runs `count` sequences of `length` tokens, each chosen from the logits after the one before.
+  virtual void sample(std::size_t count, std::size_t length,
+                      const std::function<Token(std::size_t sequence, std::size_t position,
+                                                std::span<const float> logits)>& next) = 0;
 };
 
 }  // namespace bitlathe

@@ -6,13 +6,10 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <cstring>
 #include <exception>
 #include <map>
 #include <mutex>
-#include <numeric>
-#include <random>
 #include <utility>
 
 #include "bitlathe/version.h"
@@ -20,6 +17,7 @@
 #include "core/memory.h"
 #include "core/parallel.h"
 #include "core/sizes.h"
+#include "runtimes/llama_module/vocabulary.h"
 
 namespace bitlathe {
 namespace {
@@ -96,19 +94,6 @@ void gather_rows(const ggml_tensor* input, const ggml_tensor* experts, std::int6
   }
 }
 
-/// Draws from the softmax of `logits`, using `chances` as scratch.
-Token draw(std::span<const float> logits, std::mt19937_64& random, std::vector<float>& chances) {
-  const float highest = std::ranges::max(logits);
-  chances.resize(logits.size());
-  std::ranges::transform(logits, chances.begin(),
-                         [&](float logit) { return std::exp(logit - highest); });
-  double left = static_cast<double>(random() >> 11) * 0x1p-53 *
-                std::accumulate(chances.begin(), chances.end(), 0.0);
-  std::size_t token = 0;
-  while (token + 1 < chances.size() && (left -= chances[token]) >= 0) ++token;
-  return static_cast<Token>(token);
-}
-
 class LoadedModel final : public LlamaModel {
  public:
   LoadedModel(const std::filesystem::path& path, int threads, const Context& context)
@@ -122,9 +107,9 @@ class LoadedModel final : public LlamaModel {
     settings.use_extra_bufts = false;
     model_.reset(llama_model_load_from_file(path.c_str(), settings));
     if (!model_) fail_to_run(first_error);
-    vocabulary_ = llama_model_get_vocab(model_.get());
+    vocabulary_ = make_vocabulary(model_.get());
     if (llama_model_has_encoder(model_.get()) || llama_model_is_diffusion(model_.get()) ||
-        llama_vocab_type(vocabulary_) == LLAMA_VOCAB_TYPE_NONE) {
+        llama_vocab_type(llama_model_get_vocab(model_.get())) == LLAMA_VOCAB_TYPE_NONE) {
       fail_to_run("it is not a model that reads text and predicts the next token");
     }
     chunk_tokens_ =
@@ -139,29 +124,9 @@ class LoadedModel final : public LlamaModel {
   }
 
   [[nodiscard]] std::size_t chunk_tokens() const override { return chunk_tokens_; }
-  [[nodiscard]] std::size_t vocabulary_size() const override {
-    return llama_vocab_n_tokens(vocabulary_);
-  }
+  [[nodiscard]] const LlamaVocabulary& vocabulary() const override { return *vocabulary_; }
   [[nodiscard]] const std::vector<WeightProduct>& products() const override { return products_; }
   void set_threads(int threads) override { threads_ = threads; }
-
-  [[nodiscard]] std::optional<Token> leading_token() const override {
-    return llama_vocab_get_add_bos(vocabulary_) ? std::optional(llama_vocab_bos(vocabulary_))
-                                                : std::nullopt;
-  }
-
-  [[nodiscard]] std::vector<Token> tokenize(const std::string& text) const override {
-    std::vector<Token> tokens(text.size() + 8);
-    const auto run = [&] {
-      return llama_tokenize(vocabulary_, text.data(), static_cast<std::int32_t>(text.size()),
-                            tokens.data(), static_cast<std::int32_t>(tokens.size()),
-                            /*add_special=*/true, /*parse_special=*/false);
-    };
-    const std::int32_t count = run();
-    tokens.resize(std::abs(count));
-    if (count < 0) run();
-    return tokens;
-  }
 
   std::span<const float> logits(std::span<const Token> tokens, std::size_t first) override {
     run_text(tokens, first);
@@ -204,31 +169,17 @@ class LoadedModel final : public LlamaModel {
            3 * vocabulary_size() * sizeof(float);
   }
 
-  void sample(std::size_t first_seed, std::size_t length, std::span<Token> out) override {
-    const std::size_t count = out.size() / length;
+  void sample(
+      std::size_t count, std::size_t length,
+      const std::function<Token(std::size_t, std::size_t, std::span<const float>)>& next) override {
     const llama_context_ptr sampler = make_runner(count, length);
-    std::vector<std::mt19937_64> randoms;
-    randoms.reserve(count);
-    for (std::size_t i = 0; i < count; ++i) randoms.emplace_back(first_seed + i);
-    std::vector<float> chances;
     for (std::size_t position = 0; position < length; ++position) {
       const Batch batch(sampler.get());
       for (std::size_t i = 0; i < count; ++i) {
-        Token& token = out[i * length + position];
-        if (position == 0) {
-          // Half start as the model's own texts do, and half on any subject.
-          const Token start = llama_vocab_bos(vocabulary_);
-          const bool usual =
-              start != LLAMA_TOKEN_NULL && (leading_token() || (first_seed + i) % 2 == 0);
-          token = usual ? start : any_token(randoms[i]);
-        } else if (position == 1 && leading_token() && (first_seed + i) % 2 != 0) {
-          token = any_token(randoms[i]);
-        } else {
-          token =
-              draw({llama_get_logits_ith(sampler.get(), static_cast<int>(i)), vocabulary_size()},
-                   randoms[i], chances);
-        }
-        batch.add(token, position, i, true);
+        std::span<const float> logits;
+        if (position != 0)
+          logits = {llama_get_logits_ith(sampler.get(), static_cast<int>(i)), vocabulary_size()};
+        batch.add(next(i, position, logits), position, i, true);
       }
       if (position + 1 < length) run(sampler.get(), batch);
     }
@@ -262,10 +213,6 @@ class LoadedModel final : public LlamaModel {
     fail(ErrorCode::Unsupported,
          "llama.cpp cannot run this model: {}; quantizing it without calibration does not need to",
          reason);
-  }
-
-  Token any_token(std::mt19937_64& random) const {
-    return static_cast<Token>(random() % vocabulary_size());
   }
 
   llama_context_ptr make_runner(std::size_t sequences, std::size_t length) {
@@ -357,7 +304,7 @@ class LoadedModel final : public LlamaModel {
   const Context& context_;
   llama_model_ptr model_;
   llama_context_ptr runner_;
-  const llama_vocab* vocabulary_ = nullptr;
+  std::unique_ptr<LlamaVocabulary> vocabulary_;
   std::uint32_t chunk_tokens_ = 0;
 
   // What the first run found in the graph.

@@ -19,6 +19,10 @@ namespace {
   fail(ErrorCode::Io, "cannot read {}: {}", path.string(), reason);
 }
 
+std::uint64_t time_of_writing(const struct stat& status) {
+  return static_cast<std::uint64_t>(status.st_mtim.tv_sec) * 1'000'000'000 + status.st_mtim.tv_nsec;
+}
+
 }  // namespace
 
 // O_NONBLOCK, so that a named pipe is refused instead of waited for.
@@ -49,12 +53,22 @@ void InputFile::check_opened() {
          S_ISDIR(status.st_mode) ? "a folder" : "a pipe or device");
   }
   size_ = static_cast<std::size_t>(status.st_size);
+  written_at_ = time_of_writing(status);
   constexpr std::string_view kLfsPointer = "version https://git-lfs.";
   if (head(kLfsPointer.size()) == kLfsPointer) {
     fail(ErrorCode::BadFile,
          "{} is a Git LFS pointer, not the file itself; run `git lfs pull` in its repository",
          path_.string());
   }
+}
+
+void InputFile::check_unchanged() const {
+  struct stat status = {};
+  if (::fstat(descriptor_, &status) != 0) fail_to_read(path_);
+  const auto size = static_cast<std::size_t>(status.st_size);
+  if (size == size_ && time_of_writing(status) == written_at_) return;
+  fail(ErrorCode::Io, "{} {} during the run; run the command again when nothing writes to it",
+       path_.string(), size < size_ ? "is cut short: it shrank" : "was changed");
 }
 
 void InputFile::read(std::size_t offset, std::span<std::byte> out) const {
@@ -67,6 +81,8 @@ void InputFile::read(std::size_t offset, std::span<std::byte> out) const {
     const ssize_t count = ::pread(descriptor_, out.data(), out.size(), static_cast<off_t>(offset));
     if (count < 0 && errno == EINTR) continue;
     if (count < 0) fail_to_read(path_);
+    // A write sets the time before it changes any byte, so this vouches for what was just read.
+    check_unchanged();
     if (count == 0) fail_cut_short(offset + out.size());
     offset += static_cast<std::size_t>(count);
     out = out.subspan(static_cast<std::size_t>(count));

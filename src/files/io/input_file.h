@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <filesystem>
 #include <span>
 #include <string>
@@ -8,7 +9,7 @@
 namespace bitlathe {
 
 /// A regular file, read by position. It is never mapped, so resident memory stays small and a file
-/// that shrinks meanwhile gives an error, not a crash.
+/// that changes meanwhile gives an error, not a crash or a mix of two files.
 class InputFile {
  public:
   /// Refuses a Git LFS pointer, which is never what the caller wants.
@@ -34,11 +35,14 @@ class InputFile {
 
  private:
   void check_opened();
+  void check_unchanged() const;
 
   std::filesystem::path path_;
   int descriptor_ = -1;
   const std::byte* memory_ = nullptr;
   std::size_t size_ = 0;
+  /// When it was last written before it was opened, in nanoseconds.
+  std::uint64_t written_at_ = 0;
 };
 
 /// The sum of the files' sizes.

@@ -1,6 +1,6 @@
 #include "files/io/json.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <bit>
 #include <cmath>
@@ -299,6 +299,28 @@ std::string Json::shown() const {
       break;
   }
   return "an object";
+}
+
+std::string Json::dump() const {
+  std::vector<std::string> inner;
+  if (is_array()) {
+    for (const Json& item : items()) inner.push_back(item.dump());
+    return fmt::format("[{}]", fmt::join(inner, ", "));
+  }
+  if (is_object()) {
+    for (const auto& [key, value] : members())
+      inner.push_back(fmt::format("{}: {}", json_quoted(key), value.dump()));
+    return fmt::format("{{{}}}", fmt::join(inner, ", "));
+  }
+  if (is_text()) return json_quoted(text());
+  const bool is_null = !*this || (node().kind == Kind::Real && !std::isfinite(any_number()));
+  return is_null ? "null" : shown();
+}
+
+std::string Json::place() const {
+  const std::string path = key_path();
+  const std::string source = document_ ? document_->source : "JSON";
+  return path.empty() ? source : fmt::format("{}: {}", source, json_quoted(path));
 }
 
 void Json::refuse(ErrorCode code, std::string_view advice) const {

@@ -57,6 +57,10 @@ class Json {
   [[nodiscard]] double number_or(double otherwise) const { return *this ? number() : otherwise; }
   [[nodiscard]] bool flag_or(bool otherwise) const { return *this ? flag() : otherwise; }
 
+  /// As JSON on one line, spaced as Python writes it.
+  [[nodiscard]] std::string dump() const;
+  /// `FILE: "KEY"`, or the file alone for the top of a document.
+  [[nodiscard]] std::string place() const;
   /// Throws `FILE: "KEY" is VALUE; ADVICE`.
   [[noreturn]] void refuse(ErrorCode code, std::string_view advice) const;
 

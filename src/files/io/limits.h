@@ -60,4 +60,8 @@ inline constexpr std::size_t kAdapterExpressions = 256;
 /// In a token of tekken.json, as byte-level BPE spells it.
 inline constexpr std::size_t kTokenBytes = 512;
 
+/// In one chunk of calibration text.
+inline constexpr std::size_t kLeastChunkTokens = 8;
+inline constexpr std::size_t kChunkTokens = 1'048'576;
+
 }  // namespace bitlathe::limits

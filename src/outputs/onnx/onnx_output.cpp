@@ -48,7 +48,7 @@ GraphRecipe graph_recipe(const Recipe& recipe) {
   require(!recipe.range || graph.form == Form::Static,
           "--range is for static int8, which needs --calibration");
   if (recipe.range) graph.methods = {*recipe.range};
-  require(!recipe.calibration || recipe.calibration->data != kOwnText,
+  require(!recipe.calibration || recipe.calibration->data.front() != kOwnText,
           "an ONNX model cannot make its own samples; pass a file or a folder to --calibration");
   for (const Overrides::Rule& rule : recipe.overrides.rules()) {
     require(lower_case(rule.scheme) == "f32" || means_keep(rule.scheme),
@@ -187,7 +187,7 @@ OpenedGraph OnnxOutput::open(const Context& context) const {
     files.insert(files.end(), samples.files().begin(), samples.files().end());
     return samples;
   };
-  auto calibration = samples_at(recipe_.calibration ? recipe_.calibration->data : "");
+  auto calibration = samples_at(recipe_.calibration ? recipe_.calibration->data.front() : "");
   const auto validation = samples_at(recipe_.validation);
   refuse_to_replace(files, data_path_for(recipe_.output));
   Session original = open_original(model, context);
@@ -302,7 +302,8 @@ Report report_on(const GraphPlan& plan, const WrittenGraph& written, const Recip
                     plan.variants.weights[plan.chosen.feedback ? 1 : 0], plan.culprits, context);
   report_nodes(nodes, plan.recipe.form, recipe.dry_run, report);
   if (recipe.calibration)
-    report.summary.push_back(text_field("calibration", "calibrated on", recipe.calibration->data));
+    report.summary.push_back(
+        text_field("calibration", "calibrated on", recipe.calibration->data.front()));
   append(report.summary,
          {method_field(plan.recipe, plan.chosen),
           {"error_feedback", plan.variants.can_feed_back ? "error feedback" : "",

@@ -1,0 +1,78 @@
+// The text that a language model is calibrated and measured on: what the user names, and the chunks
+// of tokens that come of it. docs/calibration-text.md describes both.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "calibrate/text_file.h"
+#include "runtimes/llama_vocabulary.h"
+
+namespace bitlathe {
+
+/// Pieces of text that are each run on their own, as llama-imatrix and llama-perplexity cut them.
+using TextChunks = std::vector<std::vector<Token>>;
+
+inline constexpr std::size_t kDefaultTokens = 16'384;
+
+/// The word for text that the model writes itself, in place of a file's name.
+inline constexpr std::string_view kOwnText = "auto";
+
+struct CalibrationRecipe {
+  /// Files of text, and perhaps kOwnText. For ONNX, one path of samples.
+  std::vector<std::string> data;
+  /// 0 chooses by the model's width.
+  std::size_t tokens = 0;
+  /// 0 for 512, or the model's context if that is shorter.
+  std::size_t chunk_tokens = 0;
+  std::size_t memory_limit = 0;
+  /// Empty for "auto".
+  std::string device = {};
+};
+
+class TextSource {
+ public:
+  /// Reads and checks the files at once, as far as `tokens` (0 for kDefaultTokens) and a few chunks
+  /// more could need. Chunks of over 4,096 tokens need more, so give `chunk_tokens` if it is known.
+  TextSource(const std::vector<std::string>& data, std::size_t tokens,
+             std::size_t chunk_tokens = 0);
+
+  [[nodiscard]] std::size_t tokens() const { return tokens_; }
+  /// Of the content and the number of tokens, and not of the files' names.
+  [[nodiscard]] std::string fingerprint() const;
+  [[nodiscard]] bool has_own_text() const { return has_own_text_; }
+  [[nodiscard]] const std::vector<TextFile>& files() const { return files_; }
+
+ private:
+  std::size_t tokens_;
+  bool has_own_text_ = false;
+  std::vector<TextFile> files_;
+};
+
+/// Throws if a TextSource would.
+void check_text_files(const CalibrationRecipe& recipe);
+
+/// Chooses a sequence's token at `position`, from the logits after the one before: none at 0. It is
+/// called in order of position, perhaps for several sequences at once on different threads.
+using NextToken =
+    std::function<Token(std::size_t sequence, std::size_t position, std::span<const float> logits)>;
+/// Runs the model on sequences of `length` tokens, at most 256, which `next` chooses and keeps.
+using TextWriter =
+    std::function<void(std::size_t sequences, std::size_t length, const NextToken& next)>;
+
+struct Text {
+  TextChunks chunks;
+  TextChunks held_out;
+  std::vector<std::string> warnings;
+};
+
+/// Every chunk has `chunk_tokens` tokens, and the sources take turns. A short text holds out fewer
+/// than `held_out_chunks`, but at least one. `write` is called once if the source has_own_text().
+Text prepare_text(const TextSource& source, const LlamaVocabulary& vocabulary,
+                  std::size_t chunk_tokens, std::size_t held_out_chunks, const TextWriter& write);
+
+}  // namespace bitlathe
