@@ -44,7 +44,7 @@ def test_python_loads_it_on_first_need(model, tmp_path):
 import bitlathe
 def llama_files():
     words = open("/proc/self/maps").read().split()
-    return sorted({{word.split("/")[-1] for word in words if "/libllama" in word}})
+    return sorted({{word.split("/")[-1] for word in words if "/libllama.so" in word}})
 bitlathe.quantize_file("{model}", "q.gguf")
 print(llama_files())
 bitlathe.quantize_file("{model}", "q.gguf", calibration="auto", tokens=512)
