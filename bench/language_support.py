@@ -9,6 +9,8 @@ from statistics import geometric_mean
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
+import llama_cpp
+
 from bench.support import BITLATHE, CACHE, THREADS, Options, cached, call, print_table
 
 MODELS = {
@@ -70,7 +72,8 @@ def imatrix_flags(imatrix: Path | None) -> tuple[object, ...]:
 
 
 def stock_quantize(model: Path, output: Path, preset: str, imatrix: Path | None) -> None:
-    call("llama-quantize", *imatrix_flags(imatrix), model, output, preset, THREADS)
+    """The current library's quantizer, tuned to this CPU; the program on the PATH is neither."""
+    llama_cpp.quantize(model, output, preset, imatrix, THREADS)
 
 
 @contextmanager
