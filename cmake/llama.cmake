@@ -32,7 +32,7 @@ bitlathe_read_setting(ggml GGML_BUILD_COMMIT)
 
 file(GLOB module_sources CONFIGURE_DEPENDS src/runtimes/llama_module/*.cpp)
 add_library(bitlathe_llama MODULE src/runtimes/llama_module.cpp ${module_sources})
-bitlathe_link_llama(bitlathe_llama llama ggml-base)
+bitlathe_link_llama(bitlathe_llama llama ggml ggml-base ggml-cpu)
 # Chat templates are run by llama.cpp's Jinja library. Its headers are installed only on request,
 # which llama_build_options.cmake makes.
 find_path(BITLATHE_JINJA_HEADERS llama-common/jinja/parser.h
@@ -46,7 +46,7 @@ endif()
 target_link_libraries(bitlathe_llama PRIVATE bitlathe bitlathe_internals)
 target_compile_definitions(bitlathe_llama PRIVATE
   "BITLATHE_LLAMA_RELEASE=\"${LLAMA_VERSION} (${GGML_BUILD_COMMIT})\"")
-# It takes only a few functions of src/core from the library, and must not bring ONNX along.
+# It takes only a few functions from the library, and must not bring ONNX along.
 target_link_options(bitlathe_llama PRIVATE LINKER:--as-needed,--exclude-libs,ALL)
 set_target_properties(bitlathe_llama PROPERTIES
   OUTPUT_NAME bitlathe-llama LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}

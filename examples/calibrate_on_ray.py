@@ -7,8 +7,9 @@ import argparse
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
 import bitlathe
 import numpy as np
@@ -32,31 +33,34 @@ def calibrate(shards: list[Path]) -> bitlathe.CalibrationData:
 
 
 @contextmanager
-def ray_session(address: str | None) -> Iterator[None]:
-    """Joins a cluster, or starts one on loopback that contacts nothing else."""
+def local_settings() -> Iterator[dict[str, Any]]:
+    """For a node on loopback that contacts nothing else. Ray must not have been imported yet."""
     with tempfile.TemporaryDirectory() as home:
-        if address is None:
-            # Without this file, Ray asks cloud metadata services where it runs, even with usage
-            # statistics off.
-            Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-            os.environ.update(
-                HOME=home, RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"
-            )
+        # Without this file, Ray asks cloud metadata services where it runs, even with usage
+        # statistics off.
+        Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        os.environ.update(
+            HOME=home, RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"
+        )
         import ray
 
-        if address is None:
-            # A count that is given is not probed for.
-            accelerators = ray._private.accelerators.get_all_accelerator_resource_names()
-            none = {name: 0 for name in accelerators if name != "GPU"}
-            ray.init(
-                "local",
-                num_gpus=0,
-                resources=none,
-                include_dashboard=False,
-                object_store_memory=100_000_000,
-            )
-        else:
-            ray.init(address)
+        # A count that is given is not probed for.
+        accelerators = ray._private.accelerators.get_all_accelerator_resource_names()
+        yield {
+            "num_gpus": 0,
+            "resources": {name: 0 for name in accelerators if name != "GPU"},
+            "include_dashboard": False,
+            "object_store_memory": 100_000_000,
+        }
+
+
+@contextmanager
+def ray_session(address: str | None) -> Iterator[None]:
+    """Joins a cluster, or starts one on this machine."""
+    with nullcontext({}) if address else local_settings() as settings:
+        import ray
+
+        ray.init(address or "local", **settings)
         try:
             yield
         finally:

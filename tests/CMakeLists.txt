@@ -29,7 +29,7 @@ endif()
 bitlathe_link_llama(bitlathe_tests ggml-base)
 
 add_executable(llama_oracle llama_oracle.cpp)
-bitlathe_link_llama(llama_oracle llama mtmd ggml-base)
+bitlathe_link_llama(llama_oracle llama mtmd ggml ggml-base ggml-rpc)
 target_compile_options(llama_oracle PRIVATE -O1)
 
 add_library(faults MODULE faults.cpp)

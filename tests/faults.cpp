@@ -1,6 +1,7 @@
-// Preloaded into the command by test_faults.py, to make things happen at a known moment.
+// Preloaded into the command by tests, to make things happen at a known moment.
 // BITLATHE_FAULT is one of:
 //   full           the disk fills after the first write
+//   full_later     the same, after twenty
 //   pause_writing  the process stops itself after its first write
 //   pause_reading  the same, after its first read of a file's contents
 #include <sys/syscall.h>
@@ -22,9 +23,10 @@ bool is_fault(std::string_view name) {
 }  // namespace
 
 extern "C" ssize_t pwrite(int descriptor, const void* bytes, size_t count, off_t offset) {
-  static std::atomic_flag has_written;
-  const bool is_first = !has_written.test_and_set();
-  if (is_fault("full") && !is_first) {
+  static std::atomic<int> writes;
+  const int earlier = writes++;
+  const bool is_first = earlier == 0;
+  if ((is_fault("full") && !is_first) || (is_fault("full_later") && earlier >= 20)) {
     errno = ENOSPC;
     return -1;
   }

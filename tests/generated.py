@@ -155,6 +155,20 @@ def write_llama_gguf(
     return first
 
 
+def correlate(arrays):
+    """An `edit` that gives the embeddings few directions, as trained models' activations have."""
+    random = np.random.default_rng(1)
+    tokens, width = arrays["token_embd.weight"].shape
+    low_rank = random.standard_normal((tokens, 16)) @ random.standard_normal((16, width))
+    arrays["token_embd.weight"] += np.float32(0.2 * low_rank)
+
+
+def shuffled_text(path, seed=0, words=3000):
+    chosen = np.random.default_rng(seed).choice(TEXT.replace("\r", "").split(" "), words)
+    path.write_text(" ".join(chosen))
+    return path
+
+
 def importance_for(model, seed=0):
     """Mean squares, [matrices, columns], for each matrix in the layers of a GGUF file."""
     random = np.random.default_rng(seed)

@@ -5,7 +5,10 @@ knows fewer architectures.
 """
 
 import re
+import socket
 import subprocess
+import time
+from contextlib import contextmanager
 
 import gguf
 import numpy as np
@@ -24,6 +27,22 @@ def logits(model, ids):
     """[tokens, vocabulary], with f32 caches and no flash attention."""
     output = run(ORACLE, "logits", model, input=np.int32(ids).tobytes()).stdout
     return np.frombuffer(output, np.float32).reshape(len(ids), -1)
+
+
+def predictions(model, text, chunks, length=512, threads=1):
+    """Log-probabilities at the positions that llama-perplexity scores, by the kernels users run."""
+    ids, start = token_ids(model, text), token_ids(model, "")[:1]
+    rows = np.int32(ids[: chunks * length]).reshape(chunks, length)
+    rows[:, : len(start)] = start
+    output = run(ORACLE, "predict", model, length, threads, input=rows.tobytes()).stdout
+    values = np.frombuffer(output, np.float32).reshape(chunks * (length - length // 2 - 1), -1)
+    values = values - values.max(axis=1, keepdims=True)
+    return values - np.log(np.exp(values).sum(axis=1, keepdims=True, dtype=np.float64), dtype="f4")
+
+
+def divergences(original, other):
+    """The KL divergence at each position of two results of `predictions`."""
+    return (np.exp(original) * (original - other)).sum(axis=1, dtype=np.float64)
 
 
 def token_ids(model, text):
@@ -63,6 +82,25 @@ def planned_types(model, preset, *options):
     log = quantize(model, None, preset, *options[1:])
     lines = re.findall(r"^\[ *\d+/ *\d+\] (\S+) .* type = +(\w+),.*?(?:\((\w+)\))?$", log, re.M)
     return {name: (new or old).lower() for name, old, new in lines}
+
+
+@contextmanager
+def remote_device():
+    """Serves this CPU on loopback by ggml's RPC back end, and gives its name for --device."""
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        address = unused.getsockname()
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen([ORACLE, "serve", str(address[1])], **quiet) as server:
+        try:
+            while True:
+                with socket.socket() as probe:
+                    if probe.connect_ex(address) == 0:
+                        break
+                assert server.poll() is None
+                time.sleep(0.01)
+            yield "rpc:{}:{}".format(*address)
+        finally:
+            server.kill()
 
 
 def metadata(model):

@@ -2,12 +2,15 @@
 //
 //   llama_oracle tokenize MODEL                       text in, i32 ids out
 //   llama_oracle logits MODEL                         i32 ids in, f32 logits after each out
+//   llama_oracle predict MODEL LENGTH THREADS         chunks of ids in, their second halves' logits out
 //   llama_oracle embeddings MODEL                     i32 ids in, f32 pooled vector or scores out
 //   llama_oracle image MODEL PROJECTOR WIDTH HEIGHT   RGB bytes in, an i32 width and f32 rows out
 //   llama_oracle quantize MODEL OUTPUT FILE_TYPE THREADS IMATRIX
+//   llama_oracle serve PORT                           a CPU on loopback, by ggml's RPC back end
 //
 // For `quantize`, an empty OUTPUT makes a dry run, and IMATRIX is a GGUF file or empty.
 #include <ggml-cpp.h>
+#include <ggml-rpc.h>
 #include <llama-cpp.h>
 #include <mtmd.h>
 
@@ -49,6 +52,19 @@ llama_model_ptr load_model(const char* path, bool vocabulary_only = false) {
   return model;
 }
 
+/// Gives outputs from token `first` on.
+void process(llama_context* context, std::span<const llama_token> ids, llama_pos first) {
+  const llama_batch_ext_ptr batch(llama_batch_ext_init(context));
+  for (const llama_token id : ids) {
+    const llama_pos position = llama_batch_ext_add_token(batch.get(), 0, id);
+    require(position >= 0, "an id is outside the vocabulary");
+    llama_batch_ext_set_pos(batch.get(), position, &position);
+    llama_batch_ext_set_output_logits(batch.get(), position, position >= first);
+  }
+  require(llama_process(context, LLAMA_PROCESS_TYPE_DECODE, batch.get()) == 0,
+          "cannot run the model");
+}
+
 /// Runs the input's ids in full precision, so that small differences from transformers show.
 llama_context_ptr run_ids(llama_model* model, std::span<const llama_token> ids, bool embeddings) {
   llama_context_params options = llama_context_default_params();
@@ -59,17 +75,26 @@ llama_context_ptr run_ids(llama_model* model, std::span<const llama_token> ids, 
   options.embeddings = embeddings;
   llama_context_ptr context(llama_init_from_model(model, options));
   require(context != nullptr, "cannot make a context");
-
-  const llama_batch_ext_ptr batch(llama_batch_ext_init(context.get()));
-  for (const llama_token id : ids) {
-    const llama_pos position = llama_batch_ext_add_token(batch.get(), 0, id);
-    require(position >= 0, "an id is outside the vocabulary");
-    llama_batch_ext_set_pos(batch.get(), position, &position);
-    llama_batch_ext_set_output_logits(batch.get(), position, true);
-  }
-  require(llama_process(context.get(), LLAMA_PROCESS_TYPE_DECODE, batch.get()) == 0,
-          "cannot run the model");
+  process(context.get(), ids, 0);
   return context;
+}
+
+/// With llama.cpp's own settings, as users run it.
+void predict(const char* path, int length, int threads) {
+  const llama_model_ptr model = load_model(path);
+  llama_context_params options = llama_context_default_params();
+  options.n_ctx = options.n_batch = options.n_ubatch = length;
+  options.n_threads = options.n_threads_batch = threads;
+  const llama_context_ptr context(llama_init_from_model(model.get(), options));
+  require(context != nullptr, "cannot make a context");
+  const std::size_t vocabulary = llama_vocab_n_tokens(llama_model_get_vocab(model.get()));
+  const std::vector<llama_token> ids = read_input<llama_token>();
+  for (std::size_t first = 0; first + length <= ids.size(); first += length) {
+    llama_memory_clear(llama_get_memory(context.get()), true);
+    process(context.get(), std::span(ids).subspan(first, length), length / 2);
+    // The last token has no next one.
+    write_output(llama_get_logits(context.get()), (length - length / 2 - 1) * vocabulary);
+  }
 }
 
 void tokenize(const char* path) {
@@ -178,6 +203,11 @@ void quantize(const char* path, const char* output, int file_type, int threads,
   require(llama_model_quantize(path, output, &options) == 0, "cannot quantize");
 }
 
+void serve(const std::string& port) {
+  ggml_backend_dev_t cpu = ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU);
+  ggml_backend_rpc_start_server(("127.0.0.1:" + port).c_str(), nullptr, 1, 1, &cpu);
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape)
@@ -187,12 +217,16 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape)
     tokenize(argv[2]);
   } else if (task == "logits" && argc == 3) {
     logits(argv[2]);
+  } else if (task == "predict" && argc == 5) {
+    predict(argv[2], std::stoi(argv[3]), std::stoi(argv[4]));
   } else if (task == "embeddings" && argc == 3) {
     embeddings(argv[2]);
   } else if (task == "image" && argc == 6) {
     image(argv[2], argv[3], std::stoi(argv[4]), std::stoi(argv[5]));
   } else if (task == "quantize" && argc == 7) {
     quantize(argv[2], argv[3], std::stoi(argv[4]), std::stoi(argv[5]), argv[6]);
+  } else if (task == "serve" && argc == 3) {
+    serve(argv[2]);
   } else {
     require(false, "see tests/llama_oracle.cpp for the arguments");
   }

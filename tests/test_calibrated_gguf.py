@@ -1,31 +1,13 @@
-"""--calibration, --size, --max-memory, and `calibrate` and `compare` on language models."""
+"""--calibration and --size, and `calibrate` and `compare` on language models."""
 
 import re
-import signal
-import subprocess
-import time
 from pathlib import Path
 
 import gguf
 import llama_cpp
 import numpy as np
 import pytest
-from generated import TEXT, write_checkpoint, write_llama_gguf
-
-
-def correlate(arrays):
-    """Gives the embeddings few directions, as trained models' activations have."""
-    random = np.random.default_rng(1)
-    tokens, width = arrays["token_embd.weight"].shape
-    low_rank = random.standard_normal((tokens, 16)) @ random.standard_normal((16, width))
-    arrays["token_embd.weight"] += np.float32(0.2 * low_rank)
-
-
-def shuffled_text(path, seed, words=3000):
-    path.write_text(
-        " ".join(np.random.default_rng(seed).choice(TEXT.split(" "), words)), newline=""
-    )
-    return path
+from generated import TEXT, correlate, shuffled_text, write_checkpoint, write_llama_gguf
 
 
 @pytest.fixture(scope="module")
@@ -52,16 +34,12 @@ def experts(folder):
 
 @pytest.fixture(scope="module")
 def text(folder):
-    path = shuffled_text(folder / "text.txt", 0)
-    path.write_bytes(path.read_bytes().replace(b"\r", b""))
-    return path
+    return shuffled_text(folder / "text.txt", 0)
 
 
 @pytest.fixture(scope="module")
 def unseen(folder):
-    path = shuffled_text(folder / "unseen.txt", 1, words=1200)
-    path.write_bytes(path.read_bytes().replace(b"\r", b""))
-    return path
+    return shuffled_text(folder / "unseen.txt", 1, words=1200)
 
 
 @pytest.fixture
@@ -87,6 +65,11 @@ def stock_comparison(original, quantized, text):
     ]
 
 
+def judged(original, quantized, text):
+    before, after = (llama_cpp.predictions(f, text.read_text(), 2) for f in (original, quantized))
+    return llama_cpp.divergences(before, after).mean()
+
+
 def stock_imatrix(model, text, path):
     flags = ("-c", 512, "--chunks", 4, "--no-ppl", "--process-output", "-t", 1)
     llama_cpp.run("llama-imatrix", "-m", model, "-f", text, "-o", path, *flags)
@@ -102,9 +85,7 @@ def test_calibration_loses_less_than_stock_at_its_size(
     imatrix = stock_imatrix(model, text, tmp_path / "imatrix.gguf")
     llama_cpp.quantize(model, stock, scheme, imatrix)
     assert ours.stat().st_size <= stock.stat().st_size
-    our_loss, stock_loss = (
-        stock_comparison(model, f, unseen)("Mean +KLD")[0] for f in (ours, stock)
-    )
+    our_loss, stock_loss = (judged(model, f, unseen) for f in (ours, stock))
     assert our_loss < 0.7 * stock_loss
     assert report["calibration_tokens"] == 2048
     assert report["kl_divergence"] == pytest.approx(our_loss, rel=0.3)
@@ -138,6 +119,16 @@ def test_compare_agrees_with_llama_perplexity(bitlathe, model, unseen, tmp_path)
     )
 
 
+@pytest.mark.parametrize(("kind", "scheme"), [("model", "q6_k"), ("experts", "q4_0")])
+def test_compare_rounds_activations_as_llama_cpp_does(
+    bitlathe, request, unseen, tmp_path, kind, scheme
+):
+    model, quantized = request.getfixturevalue(kind), tmp_path / "q.gguf"
+    bitlathe("quantize", model, "-o", quantized, "--scheme", scheme)
+    ours = bitlathe("compare", model, quantized, "--data", unseen, "--tokens", 1024)
+    assert ours["kl_divergence"] == pytest.approx(judged(model, quantized, unseen), rel=0.03)
+
+
 @pytest.mark.parametrize("kind", ["model", "experts"])
 def test_calibrate_writes_the_imatrix_of_llama_imatrix(bitlathe, request, text, tmp_path, kind):
     model, ours = request.getfixturevalue(kind), tmp_path / "ours.gguf"
@@ -165,14 +156,43 @@ def test_experts_that_were_never_reached_are_counted_and_still_rounded(calibrate
     assert np.linalg.norm(after[4] - before[4]) < 0.1 * np.linalg.norm(before[4])
 
 
+def test_experts_with_few_tokens_borrow_from_their_layer(bitlathe, text, unseen, tmp_path):
+    model = write_llama_gguf(tmp_path / "m.gguf", width=128, hidden=32, experts=16, edit=correlate)
+    plain, few = tmp_path / "plain.gguf", tmp_path / "few.gguf"
+    flags = ("--scheme", "q8_0", "--override", "ffn_(gate|up)_exps=q4_0")
+    bitlathe("quantize", model, "-o", plain, *flags)
+    flags += ("--calibration", text, "--context", 256, "--tokens")
+    report = bitlathe("quantize", model, "-o", few, *flags, 256)
+    # Gate and up share their inputs with other experts, and down does not.
+    assert (report["expert_matrices_borrowing"], report["expert_matrices"]) == (64, 96)
+    assert judged(model, few, unseen) < 0.7 * judged(model, plain, unseen)
+    more = bitlathe("quantize", model, "-o", few, *flags, 4096)
+    assert more["expert_matrices_borrowing"] < 48
+
+
+@pytest.mark.parametrize("goal", [("--scheme", "q4_1"), ("--size", "5.6bpw")])
+def test_no_type_is_kept_whose_block_sums_would_overflow(calibrated, unseen, tmp_path, goal):
+    def make_loud(arrays):
+        arrays["token_embd.weight"][:, 0] = 8
+        for name in ("gate", "up"):
+            arrays[f"blk.0.ffn_{name}.weight"][:32, 0] = 12
+        arrays["blk.0.ffn_down.weight"][:, :32] *= 1e-4
+
+    model = write_llama_gguf(tmp_path / "loud.gguf", width=64, hidden=96, edit=make_loud)
+    report, output = calibrated(model, *goal)
+    types = {tensor["name"]: tensor["type"] for tensor in report["tensors"]}
+    assert types["blk.0.ffn_down.weight"] not in ("q4_1", "q5_1")
+    if "q4_1" in goal:
+        assert types["blk.1.ffn_down.weight"] == "q4_1"
+        assert any("blk.0.ffn_down" in warning for warning in report["warnings"])
+    assert judged(model, output, unseen) < 0.1
+
+
 def test_the_models_own_text_is_the_same_every_time(bitlathe, calibrated, model, unseen, tmp_path):
     results = [calibrated(model, calibration="auto")[1].read_bytes() for _ in range(2)]
     assert results[0] == results[1]
     bitlathe("quantize", model, "-o", tmp_path / "plain.gguf")
-    own, plain = (
-        stock_comparison(model, tmp_path / name, unseen)("Mean +KLD")[0]
-        for name in ("out.gguf", "plain.gguf")
-    )
+    own, plain = (judged(model, tmp_path / name, unseen) for name in ("out.gguf", "plain.gguf"))
     assert own < 0.7 * plain
 
 
@@ -211,63 +231,6 @@ def test_an_impossible_size_is_refused_with_the_smallest(bitlathe, calibrated, e
     smallest = int(re.search(r"\((\d+) bytes", message)[1])
     bitlathe.fails("quantize", experts, "-o", tmp_path / "out.gguf", "--size", smallest - 1)
     assert calibrated(experts, "--size", smallest)[1].stat().st_size == smallest
-
-
-@pytest.fixture(scope="module")
-def wide(folder):
-    """Its second moments take 9 MB a layer."""
-    return write_llama_gguf(
-        folder / "wide.gguf", width=32, hidden=1536, layers=6, heads=1, kv_heads=1
-    )
-
-
-def least_memory(bitlathe, model, text, output):
-    flags = ("--calibration", text, "--max-memory", "1MB")
-    message = bitlathe.fails("quantize", model, "-o", output, *flags)
-    return f"{int(re.search(r'give --max-memory (\d+)MB', message)[1]) + 8}MB"
-
-
-def test_a_memory_limit_changes_the_passes_and_not_the_result(
-    bitlathe, calibrated, wide, text, tmp_path
-):
-    limit = least_memory(bitlathe, wide, text, tmp_path / "refused.gguf")
-    free, output = calibrated(wide)
-    expected = output.read_bytes()
-    limited, output = calibrated(wide, "--max-memory", limit, "--threads", 1)
-    assert free["calibration_passes"] == 1 < limited["calibration_passes"]
-    assert output.read_bytes() == expected
-    assert list(tmp_path.iterdir()) == [output]
-
-
-@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGKILL])
-def test_an_interrupted_run_goes_on_from_what_it_finished(
-    bitlathe, calibrated, wide, text, tmp_path, sent
-):
-    output = tmp_path / "out.gguf"
-    flags = ["--max-memory", least_memory(bitlathe, wide, text, output)]
-    command = [bitlathe.path, "quantize", wide, "-o", output, "--calibration", text]
-    process = subprocess.Popen(
-        [*command, "--tokens", "2048", *flags],
-        stderr=subprocess.PIPE,
-        text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )
-    while len(list(tmp_path.glob(".*/*.q*"))) < 4:
-        assert process.poll() is None
-        time.sleep(0.002)
-    process.send_signal(signal.SIGSTOP)
-    assert "another run" in bitlathe.fails(*command[1:])
-    process.send_signal(sent)
-    process.send_signal(signal.SIGCONT)
-    assert re.search("of memory, .* of disk and .* s", process.communicate()[1])
-    assert not output.exists()
-
-    report = calibrated(wide)[0]
-    resumed = output.read_bytes()
-    assert report["resumed_tensors"] >= 4
-    assert list(tmp_path.iterdir()) == [output]
-    assert calibrated(wide)[0]["resumed_tensors"] == 0
-    assert output.read_bytes() == resumed
 
 
 def test_a_bom_and_crlf_change_nothing(calibrated, experts, text, tmp_path):

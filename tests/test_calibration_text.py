@@ -33,7 +33,7 @@ TEMPLATE = """{{ bos_token }}
     {%- if 'reasoning_content' in message %}({{ message.reasoning_content }}){% endif %}
     {%- if 'tool_calls' in message %}
         {%- for call in message.tool_calls %}
-{{ call.function.name }}({{ call.function.arguments.city }})
+{{ call.function.name }}({{ call.function.arguments | tojson }})
         {%- endfor %}
     {%- endif %}<|close|>
 {% endfor %}

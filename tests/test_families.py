@@ -42,6 +42,19 @@ def check_projector(bitlathe, case, folder, model, out):
     assert np.linalg.norm(actual - expected) / np.linalg.norm(expected) < case.vision.tolerance
 
 
+def check_layer_runner(bitlathe, model, out):
+    """The output layer's inputs, as calibration sums them, are those of transformers."""
+    text, imatrix = out.with_name("text.txt"), out.with_name("imatrix.gguf")
+    text.write_text(TEXT.replace("\r", ""))
+    bitlathe("calibrate", out, "--data", text, "--context", 48, "--tokens", 48, "-o", imatrix)
+    seen = []
+    with model.get_output_embeddings().register_forward_pre_hook(lambda _, x: seen.extend(x)):
+        model(torch.tensor([llama_cpp.token_ids(out, text.read_text())[:48]]))
+    sums = {tensor.name: tensor.data.ravel() for tensor in gguf.GGUFReader(imatrix).tensors}
+    found = sums.get("output.weight.in_sum2", sums.get("token_embd.weight.in_sum2"))
+    assert relative_error(found, seen[0][0].square().sum(0).numpy()) < 0.02
+
+
 def check_quantizing(bitlathe, folder, out, ids, expected):
     text = out.with_name("text.txt")
     text.write_text(TEXT * 8)
@@ -91,6 +104,7 @@ def test_a_family_computes_what_transformers_does(bitlathe, tmp_path, name):
     if case.vision:
         check_projector(bitlathe, case, folder, model, out)
     if case is FIRST[case.model_type]:
+        check_layer_runner(bitlathe, model, out)
         check_quantizing(bitlathe, folder, out, ids, expected)
         check_defaults(bitlathe, case, folder, out)
 

@@ -10,6 +10,7 @@
 
 #include "bitlathe/context.h"
 #include "bitlathe/report.h"
+#include "bitlathe/cluster.h"
 
 namespace bitlathe {
 
@@ -65,10 +66,17 @@ struct QuantizeFileOptions {
   std::size_t context_tokens = 0;
   /// For GGUF: where the model runs: "auto" (or empty), "cpu", or the name of a ggml device.
   std::string device = {};
+  /// For GGUF: machines that share the calibration. The command has no flag for it.
+  Cluster cluster = {};
 };
 
 Report quantize_file(const QuantizeFileOptions& options,
                      const Context& context = Context::shared());
+
+/// Does a part that quantize_file has handed to its cluster. `options` are that call's, but for
+/// `cluster`; `device` and `max_memory` may suit this machine.
+void quantize_part(const QuantizeFileOptions& options, const std::string& part,
+                   const Context& context = Context::shared());
 
 /// Writes every quantized tensor of `input` as f32.
 Report dequantize_file(const std::string& input, const std::filesystem::path& output,

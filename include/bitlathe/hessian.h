@@ -52,6 +52,8 @@ class Hessian {
   [[nodiscard]] TensorData matrix() const;
 
  private:
+  friend struct HessianAccess;
+
   std::vector<double> squares_;
   /// The lower triangle is in use.
   std::vector<float> products_;

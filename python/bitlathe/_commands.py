@@ -4,11 +4,14 @@ import json
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 from bitlathe import _core
+from bitlathe._errors import Error
 from bitlathe._program import needs_program, put_downloader_on_path, run_program
 from bitlathe._quantize import PathLike
+from bitlathe._ray import ray_cluster
 from bitlathe._threads import context
 
 Report: TypeAlias = dict[str, Any]
@@ -47,6 +50,15 @@ def _filled(options: Options, values: Mapping[str, Any]) -> Options:
     return options
 
 
+def _quantize_part(folder: str, values: Mapping[str, Any], part: str, threads: int) -> None:
+    """On a worker. `folder` is the one that relative paths start from."""
+    if os.path.isdir(folder):
+        os.chdir(folder)
+    put_downloader_on_path()
+    options = _filled(_core.QuantizeFileOptions(), values)
+    _core.quantize_part(options, part, _core.Context(threads, 0))
+
+
 def quantize_file(
     input: PathLike,
     output: PathLike,
@@ -69,6 +81,7 @@ def quantize_file(
     report: PathLike | None = None,
     force: bool = False,
     dry_run: bool = False,
+    ray: bool = False,
 ) -> Report:
     """`bitlathe quantize`: makes a model smaller, and reports what it lost.
 
@@ -79,6 +92,7 @@ def quantize_file(
         output: Its ending picks the format; a folder is a compressed-tensors checkpoint.
         overrides: {regex: scheme}, or "REGEX=SCHEME" texts. The first that matches a name decides.
         calibration: A path, "auto", or for GGUF a list of those.
+        ray: Share the calibration among the machines of a running Ray cluster.
     """
     input, lora = _source(input), _sources(lora)
     if isinstance(overrides, Mapping):
@@ -86,6 +100,10 @@ def quantize_file(
     overrides = [overrides] if isinstance(overrides, str) else list(overrides)
     values = dict(locals())
     values["calibrations"] = _paths(values.pop("calibration") or ())
+    if values.pop("ray"):
+        if needs_program(values):
+            raise Error("ray=True applies only to GGUF output", "InvalidArgument")
+        values["cluster"] = ray_cluster(partial(_quantize_part, os.getcwd(), dict(values)))
     options = _filled(_core.QuantizeFileOptions(), values)
     return _run("quantize", values, lambda: _core.quantize_file(options, context()))
 

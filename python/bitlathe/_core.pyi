@@ -1,4 +1,4 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 import enum
 import os
 import pathlib
@@ -308,6 +308,9 @@ class Conv2d:
 class Report:
     def to_json(self) -> str: ...
 
+class Cluster:
+    def __init__(self, workers: int, run: Callable[[Sequence[str]], None]) -> None: ...
+
 class QuantizeFileOptions:
     def __init__(self) -> None: ...
 
@@ -388,6 +391,12 @@ class QuantizeFileOptions:
 
     @device.setter
     def device(self, arg: str, /) -> None: ...
+
+    @property
+    def cluster(self) -> Cluster: ...
+
+    @cluster.setter
+    def cluster(self, arg: Cluster, /) -> None: ...
 
     @property
     def size(self) -> str: ...
@@ -556,6 +565,8 @@ class CalibrateFileOptions:
     def skip_non_finite(self, arg: bool, /) -> None: ...
 
 def calibrate_file(arg0: CalibrateFileOptions, arg1: Context, /) -> Report: ...
+
+def quantize_part(arg0: QuantizeFileOptions, arg1: str, arg2: Context, /) -> None: ...
 
 def dequantize_file(arg0: str, arg1: str | os.PathLike, arg2: Context, /) -> Report: ...
 

@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include <nanobind/stl/function.h>
 
 namespace bitlathe::python {
 namespace {
@@ -24,6 +25,9 @@ nb::class_<Options> bind_command(nb::module_& module, const char* name, const ch
 void bind_commands(nb::module_& module) {
   nb::class_<Report>(module, "Report").def("to_json", &Report::to_json);
 
+  nb::class_<Cluster>(module, "Cluster")
+      .def(nb::init<std::size_t, decltype(Cluster::run)>(), nb::arg("workers"), nb::arg("run"));
+
   bind_command(module, "quantize_file", "QuantizeFileOptions", quantize_file)
       .def_rw("input", &QuantizeFileOptions::input)
       .def_rw("output", &QuantizeFileOptions::output)
@@ -38,6 +42,7 @@ void bind_commands(nb::module_& module) {
       .def_rw("calibrations", &QuantizeFileOptions::calibrations)
       .def_rw("context_tokens", &QuantizeFileOptions::context_tokens)
       .def_rw("device", &QuantizeFileOptions::device)
+      .def_rw("cluster", &QuantizeFileOptions::cluster)
       .def_rw("size", &QuantizeFileOptions::size)
       .def_rw("max_memory", &QuantizeFileOptions::max_memory)
       .def_rw("validation", &QuantizeFileOptions::validation)
@@ -66,6 +71,7 @@ void bind_commands(nb::module_& module) {
       .def_rw("device", &CalibrateFileOptions::device)
       .def_rw("max_memory", &CalibrateFileOptions::max_memory)
       .def_rw("skip_non_finite", &CalibrateFileOptions::skip_non_finite);
+  module.def("quantize_part", quantize_part, Long());
   module.def("dequantize_file", dequantize_file, Long());
   module.def("inspect_file", inspect_file, Long());
   module.def("list_schemes", list_schemes);

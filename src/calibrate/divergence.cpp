@@ -7,6 +7,7 @@
 #include "core/fail.h"
 #include "core/parallel.h"
 #include "report/fields.h"
+#include "core/memory.h"
 
 namespace bitlathe {
 namespace {
@@ -83,30 +84,62 @@ Record summarize(std::vector<TokenScore> scores) {
       {"top_token_agreement", "same top token", mean(&TokenScore::same_top), Unit::Share}};
 }
 
+/// A model that has run the text as far as its output layer.
+struct Predictor {
+  Predictor(const RunnableModel& model, const TextChunks& text, const Resources& resources,
+            std::string_view stage)
+      : graph(model.trace(text, scored_outputs(text.front().size()))),
+        runner(model, *graph, text.size(), resources) {
+    while (!runner.at_last_stage()) {
+      report_progress(model.context(), {stage, runner.stage(), graph->stages().size()});
+      runner.advance(model.load(*graph, runner.stage()), Kernels::Stock);
+    }
+    release_freed_memory();
+  }
+
+  State logits(std::size_t chunk, const StageWeights& weights, LlamaWorker& worker) const {
+    return worker.run({*graph, runner.stage(), weights, Kernels::Stock}, chunk, runner.state(chunk))
+        .state;
+  }
+
+  std::unique_ptr<LlamaGraph> graph;
+  LayerRunner runner;
+};
+
 }  // namespace
 
 double kl_divergence(std::span<const float> original, std::span<const float> other) {
   return divergence(Softmax(original), Softmax(other));
 }
 
-Record compare_predictions(const ModelPool& original, const ModelPool& quantized,
-                           const TextChunks& text, const Context& context) {
-  const std::size_t vocabulary = original[0].vocabulary_size();
-  const std::size_t first = text.front().size() / 2;
-  const std::size_t scored = text.front().size() - 1 - first;
+Record compare_predictions(const RunnableModel& original, const RunnableModel& quantized,
+                           const TextChunks& text, const Resources& resources) {
+  const Predictor first(original, text, resources, "running the original");
+  const Predictor second(quantized, text, resources, "running the quantized model");
+  const StageWeights first_head = original.load(*first.graph, first.runner.stage());
+  const StageWeights second_head = quantized.load(*second.graph, second.runner.stage());
+
+  const std::size_t vocabulary = original.llama().vocabulary().size();
+  const std::size_t outputs = first.graph->stages().back().state_bytes / sizeof(float) / vocabulary;
+  // The last token has no next one.
+  const std::size_t scored = outputs - 1;
   std::vector<TokenScore> scores(text.size() * scored);
-  for_each_on_workers(
-      context, "comparing", text.size(), original.size(), [&](std::size_t chunk, std::size_t copy) {
-        const std::span<const float> before = original[copy].logits(text[chunk], first);
-        const std::span<const float> after = quantized[copy].logits(text[chunk], first);
-        for (std::size_t i = 0; i < scored; ++i) {
-          const Softmax p(before.subspan(i * vocabulary, vocabulary));
-          const Softmax q(after.subspan(i * vocabulary, vocabulary));
-          const auto next = static_cast<std::size_t>(text[chunk][first + i + 1]);
-          scores[chunk * scored + i] = {divergence(p, q), -p.log_chance(next), -q.log_chance(next),
-                                        p.top() == q.top()};
-        }
-      });
+  const auto workers = original.make_workers(std::min(resources.runners, text.size()));
+  const auto score = [&](std::size_t chunk, std::size_t worker) {
+    const State before = first.logits(chunk, first_head, *workers[worker]);
+    const State after = second.logits(chunk, second_head, *workers[worker]);
+    const std::span<const Token> following = std::span(text[chunk]).last(scored);
+    parallel_for(original.context(), scored, 16, [&](std::size_t begin, std::size_t end) {
+      for (std::size_t i = begin; i < end; ++i) {
+        const Softmax p(as_floats(before).subspan(i * vocabulary, vocabulary));
+        const Softmax q(as_floats(after).subspan(i * vocabulary, vocabulary));
+        const auto next = static_cast<std::size_t>(following[i]);
+        scores[chunk * scored + i] = {divergence(p, q), -p.log_chance(next), -q.log_chance(next),
+                                      p.top() == q.top()};
+      }
+    });
+  };
+  for_each_on_workers(original.context(), "comparing", text.size(), workers.size(), score);
   return summarize(std::move(scores));
 }
 

@@ -5,17 +5,21 @@
 #include <span>
 
 #include "bitlathe/report.h"
-#include "calibrate/model_pool.h"
-#include "calibrate/text_source.h"
+#include "calibrate/layer_runner.h"
 
 namespace bitlathe {
 
 /// The KL divergence, in nats, of the second logits' softmax from the first's.
 double kl_divergence(std::span<const float> original, std::span<const float> other);
 
-/// Runs both models on each chunk, and scores its second half, as llama-perplexity does. The pools
-/// must be equally large.
-Record compare_predictions(const ModelPool& original, const ModelPool& quantized,
-                           const TextChunks& text, const Context& context);
+/// The tokens at the end of a chunk whose logits are wanted.
+inline std::size_t scored_outputs(std::size_t chunk_tokens) {
+  return chunk_tokens - chunk_tokens / 2;
+}
+
+/// Runs both models on each chunk with the kernels that llama.cpp's users run, and scores its second
+/// half, as llama-perplexity does.
+Record compare_predictions(const RunnableModel& original, const RunnableModel& quantized,
+                           const TextChunks& text, const Resources& resources);
 
 }  // namespace bitlathe

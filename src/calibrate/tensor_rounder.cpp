@@ -9,6 +9,8 @@
 #include "engine/strips.h"
 #include "models/roles.h"
 #include "rounding/error_feedback.h"
+#include <mutex>
+#include <optional>
 
 namespace bitlathe {
 namespace {
@@ -40,72 +42,124 @@ double encode_rows(const PlannedTensor& tensor, const Codec& codec, const Feedba
   return std::pow(measures.rmse(), 2);
 }
 
-}  // namespace
-
-std::size_t TensorRounder::bytes_for(std::size_t columns, int threads) {
-  // The factor, and for each thread rows as stored, as floats, transposed and encoded.
-  return (columns + static_cast<std::size_t>(threads) * 4 * kRows) * columns * sizeof(float);
+/// The job's own type comes last.
+std::vector<const Codec*> codecs_of(const RoundingJob& job) {
+  std::vector<const Codec*> codecs(job.tried.begin(), job.tried.end());
+  codecs.push_back(job.codec);
+  return codecs;
 }
 
-const FeedbackFactor* TensorRounder::factor_for(const PlannedTensor& tensor, std::size_t matrix,
-                                                const ActOrder& order) {
-  if (site_ == nullptr || site_->hessians[matrix].num_samples() == 0) return nullptr;
-  const FactorKey key{matrix, order,
-                      GgufRoles::is_token_table(tensor.source->name) ? kLookupShare : 0};
-  if (key != key_) {
-    factor_.emplace(site_->hessians[matrix], order, key.plain_share);
+/// Keeps the last factor of one Hessian, which the weights of a site can often share.
+class Factors {
+ public:
+  Factors(std::shared_ptr<const Hessian> hessian, const Context& context)
+      : hessian_(std::move(hessian)), context_(context) {}
+
+  /// Null if there is no Hessian.
+  const FeedbackFactor* for_job(const RoundingJob& job) {
+    if (!hessian_) return nullptr;
+    std::vector<const BlockFormat*> formats;
+    for (const Codec* codec : codecs_of(job)) formats.push_back(codec->block_format);
+    const std::pair key(act_order_for(formats),
+                        GgufRoles::is_token_table(job.tensor->source->name) ? kLookupShare : 0);
+    if (!factor_ || key != key_) factor_.emplace(*hessian_, key.first, context_, key.second);
     key_ = key;
-    quality_ = std::max(quality_, factor_->quality());
+    return &*factor_;
   }
-  return &*factor_;
+
+ private:
+  std::shared_ptr<const Hessian> hessian_;
+  const Context& context_;
+  std::pair<ActOrder, float> key_;
+  std::optional<FeedbackFactor> factor_;
+};
+
+/// Rows [first, first + count) of a tensor.
+struct MatrixRows {
+  MatrixRows(const StoredTensor& tensor, std::size_t matrices, std::size_t matrix)
+      : count(tensor.meta.numel() / tensor.meta.row_length() / matrices), first(matrix * count) {}
+
+  std::size_t count;
+  std::size_t first;
+};
+
+void round_matrix(const RoundingJob& job, MatrixRows matrix, const FeedbackFactor* factor,
+                  std::span<std::byte> out, const Context& context) {
+  const StoredTensor& source = *job.tensor->source;
+  parallel_for(context, matrix.count, kRows, [&](std::size_t begin, std::size_t end) {
+    const std::size_t first = (matrix.first + begin) * source.meta.row_length();
+    std::vector<float> rows;
+    std::vector<std::byte> encoded;
+    append_rows(source, matrix.first + begin, end - begin, rows);
+    require_encodable(source, first, rows, *job.codec);
+    encode_rows(*job.tensor, *job.codec, factor, rows, encoded);
+    std::ranges::copy(encoded, &out[job.codec->row_bytes(first)]);
+  });
 }
 
-void TensorRounder::round(const PlannedTensor& tensor, const Codec& codec, const ActOrder& order,
-                          const Sink& sink) {
-  const StoredTensor& source = *tensor.source;
-  const std::size_t columns = source.meta.row_length();
-  const std::size_t matrices = site_ != nullptr ? site_->matrices : 1;
-  const std::size_t rows_each = source.meta.numel() / columns / matrices;
-  for (std::size_t matrix = 0; matrix < matrices; ++matrix) {
-    const FeedbackFactor* factor = factor_for(tensor, matrix, order);
-    parallel_for(context_, rows_each, kRows, [&](std::size_t begin, std::size_t end) {
-      const std::size_t first = matrix * rows_each + begin;
-      std::vector<float> rows;
-      std::vector<std::byte> encoded;
-      append_rows(source, first, end - begin, rows);
-      require_encodable(source, first * columns, rows, codec);
-      encode_rows(tensor, codec, factor, rows, encoded);
-      sink(first * columns, encoded);
-    });
-  }
-}
-
-std::vector<double> TensorRounder::sample_losses(const PlannedTensor& tensor,
-                                                 std::span<const Codec* const> codecs,
-                                                 const ActOrder& order) {
-  std::size_t matrix = 0;
-  std::size_t rows_each = tensor.source->meta.numel() / tensor.source->meta.row_length();
-  if (site_ != nullptr) {
-    // The busiest expert stands for all.
-    matrix = static_cast<std::size_t>(
-        std::ranges::max_element(site_->hessians, {}, &Hessian::num_samples) -
-        site_->hessians.begin());
-    rows_each /= site_->matrices;
-  }
+std::vector<double> loss_ratios(const RoundingJob& job, MatrixRows matrix,
+                                const FeedbackFactor* factor, const Context& context) {
   std::vector<float> rows;
-  const std::size_t count = std::min(rows_each, kRows);
+  const std::size_t count = std::min(matrix.count, kRows);
   // The odd step keeps the sample from falling on one place in every attention head.
   for (std::size_t i = 0; i < count; ++i) {
-    const std::size_t gap = rows_each / count;
-    append_rows(*tensor.source, matrix * rows_each + i * gap + i * 7 % gap, 1, rows);
+    const std::size_t gap = matrix.count / count;
+    append_rows(*job.tensor->source, matrix.first + i * gap + i * 7 % gap, 1, rows);
   }
-  const FeedbackFactor* factor = factor_for(tensor, matrix, order);
+  const std::vector<const Codec*> codecs = codecs_of(job);
   std::vector<double> losses(codecs.size());
-  parallel_for(context_, codecs.size(), 1, [&](std::size_t i, std::size_t) {
+  parallel_for(context, codecs.size(), 1, [&](std::size_t i, std::size_t) {
     std::vector<std::byte> encoded;
-    losses[i] = encode_rows(tensor, *codecs[i], factor, rows, encoded);
+    losses[i] = encode_rows(*job.tensor, *codecs[i], factor, rows, encoded);
   });
+  const double own = std::max(losses.back(), 1e-30);
+  losses.pop_back();
+  for (double& loss : losses) loss /= own;
   return losses;
+}
+
+}  // namespace
+
+std::vector<RoundedTensor> round_site(const SiteInputs& inputs, std::span<const RoundingJob> jobs,
+                                      std::size_t workers, const Context& context) {
+  std::vector<RoundedTensor> results(jobs.size());
+  for (std::size_t i = 0; i < jobs.size(); ++i)
+    results[i].bytes.resize(jobs[i].codec->row_bytes(jobs[i].tensor->source->meta.numel()));
+  const std::size_t matrices = inputs.site().matrices;
+  std::mutex mutex;
+  for_each_on_workers(context, {}, matrices, workers, [&](std::size_t matrix, std::size_t) {
+    Factors factors(inputs.hessian(matrix), context);
+    for (std::size_t i = 0; i < jobs.size(); ++i) {
+      const MatrixRows rows(*jobs[i].tensor->source, matrices, matrix);
+      const FeedbackFactor* factor = factors.for_job(jobs[i]);
+      round_matrix(jobs[i], rows, factor, results[i].bytes, context);
+      // The busiest expert stands for all.
+      if (!jobs[i].tried.empty() && matrix == inputs.busiest_matrix())
+        results[i].loss_ratios = loss_ratios(jobs[i], rows, factor, context);
+      const std::scoped_lock lock(mutex);
+      if (factor != nullptr) results[i].quality = std::max(results[i].quality, factor->quality());
+    }
+  });
+  return results;
+}
+
+std::vector<double> plain_loss_ratios(const RoundingJob& job, const Context& context) {
+  return loss_ratios(job, {*job.tensor->source, 1, 0}, nullptr, context);
+}
+
+DType safe_type(DType dtype, const SiteInputs& inputs) {
+  // For types with an offset, llama.cpp keeps the sum of each 32 inputs in f16. Half of its range is
+  // left for text that calibration did not see.
+  if (inputs.largest_block_sum() < codec_of(DType::F16).largest / 2) return dtype;
+  return dtype == DType::Q4_1 ? DType::Q4_0 : dtype == DType::Q5_1 ? DType::Q5_0 : dtype;
+}
+
+std::size_t rounding_bytes(const InputSite& site, int threads) {
+  // The factor; an expert's Hessian, and the inputs that it is made from; and for each thread rows
+  // as stored, as floats, transposed and encoded.
+  const std::size_t rows = site.columns + (site.matrices > 1 ? site.columns + 1024 : 0) +
+                           static_cast<std::size_t>(threads) * 4 * kRows;
+  return rows * site.columns * sizeof(float);
 }
 
 }  // namespace bitlathe

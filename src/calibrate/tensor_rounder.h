@@ -1,57 +1,43 @@
+// Rounds the weights of one input site with error feedback.
 #pragma once
 
 #include <cstddef>
-#include <functional>
-#include <optional>
 #include <span>
 #include <vector>
 
-#include "calibrate/input_sites.h"
+#include "calibrate/site_inputs.h"
 #include "codecs/codec.h"
 #include "engine/plan.h"
 #include "rounding/feedback_factor.h"
 
 namespace bitlathe {
 
-/// Rounds the weights of one input site with error feedback. It keeps the last factor, which
-/// weights of the same input can often share.
-class TensorRounder {
- public:
-  /// Without a site, as for an embedding that is only looked up, each block is rounded on its own.
-  TensorRounder(const InputSite* site, const Context& context) : site_(site), context_(context) {}
-
-  /// The most memory that rounding such a site takes, beside its Hessians.
-  static std::size_t bytes_for(std::size_t columns, int threads);
-
-  /// Is given encoded rows, from value `first` of the tensor on, by several threads at once.
-  using Sink = std::function<void(std::size_t first, std::span<const std::byte> encoded)>;
-  void round(const PlannedTensor& tensor, const Codec& codec, const ActOrder& order,
-             const Sink& sink);
-
-  /// What each of `codecs` would lose, in one arbitrary unit, judged on some of the rows.
-  std::vector<double> sample_losses(const PlannedTensor& tensor,
-                                    std::span<const Codec* const> codecs, const ActOrder& order);
-
-  /// The worst of the factors made so far.
-  [[nodiscard]] FeedbackFactor::Quality quality() const { return quality_; }
-
- private:
-  /// Null if calibration did not reach this matrix.
-  const FeedbackFactor* factor_for(const PlannedTensor& tensor, std::size_t matrix,
-                                   const ActOrder& order);
-
-  struct FactorKey {
-    std::size_t matrix;
-    ActOrder order;
-    float plain_share;
-    bool operator==(const FactorKey&) const = default;
-  };
-
-  const InputSite* site_;
-  const Context& context_;
-  std::optional<FactorKey> key_;
-  std::optional<FeedbackFactor> factor_;
-  FeedbackFactor::Quality quality_ = FeedbackFactor::Quality::Full;
+struct RoundingJob {
+  const PlannedTensor* tensor;
+  const Codec* codec;
+  /// Other types, to be tried on some of the rows.
+  std::span<const Codec* const> tried = {};
 };
+
+struct RoundedTensor {
+  std::vector<std::byte> bytes;
+  /// For each type that was tried, its loss over that of the job's own.
+  std::vector<double> loss_ratios;
+  /// The worst of its matrices' factors.
+  FeedbackFactor::Quality quality = FeedbackFactor::Quality::Full;
+};
+
+/// Up to `workers` of the site's matrices are rounded at a time.
+std::vector<RoundedTensor> round_site(const SiteInputs& inputs, std::span<const RoundingJob> jobs,
+                                      std::size_t workers, const Context& context);
+
+/// RoundedTensor::loss_ratios for a tensor that has no Hessian, and is rounded block by block.
+std::vector<double> plain_loss_ratios(const RoundingJob& job, const Context& context);
+
+/// `dtype`, or a smaller one if llama.cpp would overflow on these inputs with it.
+DType safe_type(DType dtype, const SiteInputs& inputs);
+
+/// The most memory that each of those workers takes, beside the site's own and the results.
+std::size_t rounding_bytes(const InputSite& site, int threads);
 
 }  // namespace bitlathe

@@ -91,7 +91,7 @@ void hold_out_chunks(std::span<Share> shares, std::size_t count) {
 }
 
 /// The sources take turns, so that the first few chunks are a fair sample too.
-void interleave_chunks(std::span<Share> shares, Text& text) {
+void interleave_chunks(std::span<Share> shares, ChunkedText& text) {
   std::size_t longest = 0;
   for (const Share& share : shares) longest = std::max(longest, share.chunks.size());
   for (std::size_t i = 0; i < longest; ++i) {
@@ -137,14 +137,14 @@ void check_text_files(const CalibrationRecipe& recipe) {
   const TextSource trial(recipe.data, recipe.tokens, recipe.chunk_tokens);
 }
 
-Text prepare_text(const TextSource& source, const LlamaVocabulary& vocabulary,
+ChunkedText prepare_text(const TextSource& source, const LlamaVocabulary& vocabulary,
                   std::size_t chunk_tokens, std::size_t held_out_chunks, const TextWriter& write) {
   const FileTokenizer tokenizer(source.files(), vocabulary);
   std::vector<Share> shares = shares_of(source, vocabulary, chunk_tokens, tokenizer);
   const std::size_t wanted = divide_up(source.tokens(), chunk_tokens);
   const std::size_t total = deal_chunks(shares, wanted + held_out_chunks);
 
-  Text text;
+  ChunkedText text;
   for (const Share& share : shares) {
     if (share.stream) share.stream->account(text.warnings);
   }

@@ -64,7 +64,7 @@ using NextToken =
 using TextWriter =
     std::function<void(std::size_t sequences, std::size_t length, const NextToken& next)>;
 
-struct Text {
+struct ChunkedText {
   TextChunks chunks;
   TextChunks held_out;
   std::vector<std::string> warnings;
@@ -72,7 +72,7 @@ struct Text {
 
 /// Every chunk has `chunk_tokens` tokens, and the sources take turns. A short text holds out fewer
 /// than `held_out_chunks`, but at least one. `write` is called once if the source has_own_text().
-Text prepare_text(const TextSource& source, const LlamaVocabulary& vocabulary,
+ChunkedText prepare_text(const TextSource& source, const LlamaVocabulary& vocabulary,
                   std::size_t chunk_tokens, std::size_t held_out_chunks, const TextWriter& write);
 
 }  // namespace bitlathe

@@ -2,40 +2,70 @@
 
 #include <algorithm>
 
+#include "calibrate/budget.h"
 #include "calibrate/divergence.h"
-#include "calibrate/input_sites.h"
-#include "calibrate/probe.h"
+#include "calibrate/text_writer.h"
 #include "commands/options.h"
 #include "core/fail.h"
+#include "core/parallel.h"
 #include "files/tensor_file/tensor_file.h"
 #include "models/imatrix_writer.h"
 #include "models/open_model.h"
-#include "outputs/gguf/runnable_file.h"
 #include "report/fields.h"
+#include <numeric>
 
 namespace bitlathe {
 namespace {
 
-/// A model opened, loaded, and given its text.
+/// A model opened, and given its text.
 struct ModelAndText {
-  /// Each copy gets room for `companions` more of its size.
-  ModelAndText(const std::string& input, const CalibrationRecipe& recipe, std::size_t companions,
-               const Context& context)
+  ModelAndText(const std::string& input, const CalibrationRecipe& recipe, const Context& context)
       : source(recipe.data, recipe.tokens, recipe.chunk_tokens),
-        model(open_language_model(input, context)),
-        file(model, std::filesystem::temp_directory_path(), context),
-        pool(file.path(), context) {
-    const std::size_t half = recipe.memory_limit / 2;
-    pool.resize(pool.copies_within(half, (1 + companions) * pool.bytes_per_copy()));
-    text = prepare_text(source, pool[0].vocabulary(), pool[0].chunk_tokens(), 0, pool.writer(half));
-  }
+        stored(open_language_model(input, context)),
+        model(stored, recipe.device, context),
+        chunk_tokens(model.chunk_tokens(recipe.chunk_tokens)),
+        text(prepare_text(source, model.llama().vocabulary(), chunk_tokens, 0,
+                          text_writer(model, Budget(model).left_of(recipe.memory_limit)))) {}
 
   TextSource source;
-  GgufModel model;
-  RunnableFile file;
-  ModelPool pool;
-  Text text;
+  GgufModel stored;
+  RunnableModel model;
+  std::size_t chunk_tokens;
+  ChunkedText text;
 };
+
+struct Importances {
+  std::vector<ImatrixEntry> entries;
+  Coverage coverage;
+};
+
+Importances gather_importances(const ModelAndText& run, std::size_t memory_limit) {
+  const std::size_t runs = run.text.chunks.size();
+  const auto graph = run.model.trace(run.text.chunks, run.chunk_tokens);
+  Watched watched;
+  for (const Stage& stage : graph->stages()) {
+    std::vector<std::size_t>& sites = watched.emplace_back(stage.sites.size());
+    std::iota(sites.begin(), sites.end(), 0);
+  }
+  Budget budget(run.model);
+  budget.add_pass(*graph, runs, watched, Hessian::Form::Diagonal);
+  LayerRunner runner(run.model, *graph, runs,
+                     budget.share_out(memory_limit, std::filesystem::temp_directory_path()));
+
+  Importances found;
+  for (std::size_t stage = 0; stage < watched.size(); ++stage) {
+    report_progress(run.model.context(), {"running layers", stage, watched.size()});
+    for (const auto& inputs : gather_inputs(runner, run.model.load(*graph, stage), watched[stage],
+                                            Hessian::Form::Diagonal)) {
+      const std::span<const Hessian> hessians = inputs->own_hessians();
+      for (const std::string& weight : inputs->site().weights) {
+        found.entries.push_back({weight, {hessians.begin(), hessians.end()}});
+        found.coverage.add(inputs->coverage(weight));
+      }
+    }
+  }
+  return found;
+}
 
 }  // namespace
 
@@ -52,29 +82,19 @@ Report calibrate_language_model(const CalibrateFileOptions& options, const Conte
   const std::filesystem::path text_path = options.data;
   refuse_to_replace({&text_path, 1}, output);
   OutputFile file(output);
-  const ModelAndText run(input, calibration_recipe(options), 0, context);
-  refuse_to_replace(run.model.files, output);
-
-  std::vector<InputSite> sites = find_input_sites(run.pool[0]);
-  std::vector<InputSite*> all(sites.size());
-  std::ranges::transform(sites, all.begin(), [](InputSite& site) { return &site; });
-  gather_hessians(run.pool, run.text.chunks, all, Hessian::Form::Diagonal, "calibrating", context);
-
-  Coverage coverage;
-  std::vector<ImatrixEntry> entries;
-  for (const InputSite& site : sites) {
-    coverage.add(site);
-    for (const std::string& weight : site.weights) entries.push_back({weight, site.hessians});
-  }
-  write_imatrix(entries, text_path.filename().string(), run.text.chunks.size(),
-                run.pool[0].chunk_tokens(), file);
+  const CalibrationRecipe recipe = calibration_recipe(options);
+  const ModelAndText run(input, recipe, context);
+  refuse_to_replace(run.stored.files, output);
+  const auto [entries, coverage] = gather_importances(run, recipe.memory_limit);
+  write_imatrix(entries, text_path.filename().string(), run.text.chunks.size(), run.chunk_tokens,
+                file);
   file.commit();
 
-  Report report{.command = "calibrate", .warnings = run.model.warnings};
+  Report report{.command = "calibrate", .warnings = run.stored.warnings};
   report.summary = {
       text_field("input", "input", input), text_field("output", "imatrix", output.string()),
       text_field("data", "run on", options.data),
-      count_field("tokens", "tokens", run.text.chunks.size() * run.pool[0].chunk_tokens()),
+      count_field("tokens", "tokens", run.text.chunks.size() * run.chunk_tokens),
       count_field("entries", "tensors covered", entries.size())};
   append(report.summary, coverage.fields());
   report.warnings.insert(report.warnings.end(), run.text.warnings.begin(), run.text.warnings.end());
@@ -84,23 +104,30 @@ Report calibrate_language_model(const CalibrateFileOptions& options, const Conte
 
 void compare_language_models(const CompareFilesOptions& options, std::span<Outcome> outcomes,
                              const Context& context, Report& report) {
-  const RunnableFile file(open_language_model(options.quantized, context),
-                          std::filesystem::temp_directory_path(), context);
-  const ModelAndText run(options.original, calibration_recipe(options), 1, context);
-  const ModelPool other(file.path(), context, run.pool.size());
+  const CalibrationRecipe recipe = calibration_recipe(options);
+  const GgufModel quantized = open_language_model(options.quantized, context);
+  const ModelAndText run(options.original, recipe, context);
+  const RunnableModel other(quantized, recipe.device, context);
+  const LlamaVocabulary& before = run.model.llama().vocabulary();
+  const LlamaVocabulary& after = other.llama().vocabulary();
   const std::string sample = "Both must cut this text, 1234 naïve words, alike.\n";
-  if (other[0].vocabulary_size() != run.pool[0].vocabulary_size() ||
-      other[0].chunk_tokens() != run.pool[0].chunk_tokens() ||
-      other[0].vocabulary().leading_token() != run.pool[0].vocabulary().leading_token() ||
-      other[0].vocabulary().tokenize(sample) != run.pool[0].vocabulary().tokenize(sample)) {
+  if (after.size() != before.size() || other.llama().longest_text() < run.chunk_tokens ||
+      after.leading_token() != before.leading_token() ||
+      after.tokenize(sample) != before.tokenize(sample)) {
     fail(ErrorCode::ShapeMismatch,
          "{} and {} have different tokenizers or context lengths; compare a model with its own "
          "quantized form",
          options.original, options.quantized);
   }
   report.summary.push_back(text_field("data", "run on", options.data));
-  append(report.summary, compare_predictions(run.pool, other, run.text.chunks, context));
-  if (!outcomes.empty()) measure_divergences(run.pool, run.text.chunks, outcomes, context);
+  const TextChunks& text = run.text.chunks;
+  Budget budget(run.model);
+  budget.add_comparison(*run.model.trace(std::span(text).first(1), scored_outputs(run.chunk_tokens)),
+                        text.size());
+  const Resources resources =
+      budget.share_out(recipe.memory_limit, std::filesystem::temp_directory_path());
+  append(report.summary, compare_predictions(run.model, other, text, resources));
+  if (!outcomes.empty()) measure_divergences(run.model, text, outcomes, recipe.memory_limit);
   report.warnings.insert(report.warnings.end(), run.text.warnings.begin(), run.text.warnings.end());
   // Hundreds of weight errors would bury the figures that matter more.
   report.tables.front().title.clear();

@@ -7,6 +7,7 @@
 #include "files/io/output_folder.h"
 #include "files/io/paths.h"
 #include "files/tensor_file/tensor_file.h"
+#include "core/memory.h"
 
 namespace bitlathe {
 namespace {
@@ -25,6 +26,11 @@ std::string_view first_text_option(const Options& options) {
   if (options.tokens != 0) return "--tokens";
   if (options.context_tokens != 0) return "--context";
   return options.device.empty() ? "" : "--device";
+}
+
+std::size_t memory_limit(const std::string& max_memory) {
+  return max_memory.empty() ? physical_memory_bytes() / 2
+                            : parse_bytes(max_memory, "the memory limit");
 }
 
 template <class Options>
@@ -70,6 +76,7 @@ void check_outputs(const QuantizeFileOptions& options, OutputKind kind) {
       {"--tokens",       options.tokens != 0,                ToGguf},
       {"--context",      options.context_tokens != 0,        ToGguf},
       {"--device",       !options.device.empty(),            ToGguf},
+      {"a cluster",      options.cluster.workers != 0,       ToGguf},
       {"--size",         !options.size.empty(),              ToGguf},
       {"--max-memory",   !options.max_memory.empty(),        ToGguf},
   };
@@ -123,6 +130,8 @@ Recipe recipe_for(const QuantizeFileOptions& options) {
   refuse(
       !is_calibrated && !first_text_option(options).empty(),
       fmt::format("{} applies to calibration; give --calibration too", first_text_option(options)));
+  refuse(options.cluster.workers != 0 && (!is_calibrated || !options.cluster.run),
+         "a cluster shares the work of calibration; give `calibration` or `size`, and a way to run");
   refuse(
       !options.mmproj.empty() && (!has_ending(options.mmproj, ".gguf") ||
                                   resolved(options.mmproj) == resolved(options.output)),
@@ -140,6 +149,7 @@ Recipe recipe_for(const QuantizeFileOptions& options) {
                    .adapters = options.lora,
                    .projector = options.mmproj,
                    .imatrix = options.imatrix,
+                   .cluster = options.cluster,
                    .validation = options.validation,
                    .max_error = options.max_error,
                    .locates_loss = !options.report.empty(),

@@ -5,6 +5,7 @@
 #include "outputs/compressed_tensors/checkpoint_output.h"
 #include "outputs/gguf/gguf_output.h"
 #include "outputs/tensor_file/tensor_file_output.h"
+#include "core/fail.h"
 
 namespace bitlathe {
 namespace {
@@ -44,6 +45,15 @@ Report quantize_file(const QuantizeFileOptions& options, const Context& context)
                                                : onnx::quantize_model;
   return run_command([&] { return quantize(recipe, context); },
                      {options.report, with_side_inputs(recipe, {options.input})});
+}
+
+void quantize_part(const QuantizeFileOptions& options, const std::string& part,
+                   const Context& context) {
+  const Recipe recipe = recipe_for(options);
+  if (output_kind(recipe.output) != ToGguf || !recipe.calibration)
+    fail(ErrorCode::InvalidArgument, "only a calibrated GGUF file is made in parts");
+  const GgufOutput output(recipe);
+  output.calibrate_part(output.plan(output.open(context)), part, context);
 }
 
 }  // namespace bitlathe

@@ -97,7 +97,10 @@ void for_each_on_workers(const Context& context, std::string_view stage, std::si
   std::mutex mutex;
   Progress progress{stage, 0, count};
   std::exception_ptr failure;
-  report_progress(context, progress);
+  const auto report = [&] {
+    stage.empty() ? throw_if_cancelled(context) : report_progress(context, progress);
+  };
+  report();
   // No exception leaves a task: TBB would cancel the loops inside other items, which then return
   // as if they had finished.
   const auto run_worker = [&](std::size_t worker) {
@@ -106,7 +109,7 @@ void for_each_on_workers(const Context& context, std::string_view stage, std::si
         work(item, worker);
         const std::scoped_lock lock(mutex);
         ++progress.done;
-        report_progress(context, progress);
+        report();
       }
     } catch (...) {
       const std::scoped_lock lock(mutex);

@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 #include <malloc.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -17,21 +16,8 @@
 #include "core/text.h"
 
 namespace bitlathe {
-namespace {
-
-std::size_t page_bytes() { return static_cast<std::size_t>(::sysconf(_SC_PAGESIZE)); }
-
-}  // namespace
-
-std::size_t resident_bytes() {
-  std::size_t mapped = 0;
-  std::size_t resident = 0;
-  std::ifstream("/proc/self/statm") >> mapped >> resident;
-  return resident * page_bytes();
-}
-
 std::size_t physical_memory_bytes() {
-  return std::min(static_cast<std::size_t>(::sysconf(_SC_PHYS_PAGES)) * page_bytes(),
+  return std::min(static_cast<std::size_t>(::sysconf(_SC_PHYS_PAGES) * ::sysconf(_SC_PAGESIZE)),
                   control_group_limit("/"));
 }
 
@@ -58,11 +44,6 @@ std::size_t control_group_limit(const std::filesystem::path& root) {
 }
 
 void release_freed_memory() { ::malloc_trim(0); }
-
-void release_mapped_pages(void* start, std::size_t bytes) {
-  const std::size_t lead = reinterpret_cast<std::uintptr_t>(start) % page_bytes();
-  ::madvise(static_cast<char*>(start) - lead, lead + bytes, MADV_DONTNEED);
-}
 
 Quantity parse_quantity(std::string_view text, std::string_view what) {
   double number = 0;

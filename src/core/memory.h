@@ -7,8 +7,6 @@
 
 namespace bitlathe {
 
-/// What this process has in memory now, mapped files included.
-std::size_t resident_bytes();
 /// The machine's memory, or as much of it as a container allows this process.
 std::size_t physical_memory_bytes();
 /// The least limit of this process's control groups and their parents, or SIZE_MAX if they have
@@ -16,8 +14,6 @@ std::size_t physical_memory_bytes();
 std::size_t control_group_limit(const std::filesystem::path& root);
 /// Has the allocator give back what it keeps for reuse, which would count against a limit.
 void release_freed_memory();
-/// For a range of a mapped file. Its pages stay in the system's cache, and return when touched.
-void release_mapped_pages(void* start, std::size_t bytes);
 
 /// A number, and what follows it in lower case: "4.2bpw".
 struct Quantity {

@@ -21,7 +21,7 @@ void parallel_for(const Context& context, std::size_t count, std::size_t grain,
 
 /// Calls `work(item, worker)` for items [0, count), starting them in order. Calls with one
 /// `worker`, which is below `workers`, never overlap, so each worker can own something large. After
-/// a failure no more are started. Progress is reported as `stage`.
+/// a failure no more are started. Progress is reported as `stage`, unless that is empty.
 void for_each_on_workers(const Context& context, std::string_view stage, std::size_t count,
                          std::size_t workers,
                          const std::function<void(std::size_t item, std::size_t worker)>& work);

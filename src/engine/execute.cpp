@@ -11,6 +11,7 @@
 #include "engine/overrides.h"
 #include "engine/scaled_transcoder.h"
 #include "engine/strips.h"
+#include "core/checksum.h"
 
 namespace bitlathe {
 namespace {
@@ -105,16 +106,20 @@ void require_encodable(const StoredTensor& tensor, std::size_t first, std::span<
       tensor.name, value, index, target.name, target.largest, literal_expression(tensor.name));
 }
 
-void require_finite(std::span<const StoredTensor> tensors, const Context& context) {
+std::uint64_t checksum_of_finite(std::span<const StoredTensor> tensors, const Context& context) {
   Strips strips;
   for (const StoredTensor& tensor : tensors) strips.add(tensor);
   std::vector<Transcoder> readers(pipeline_slots(context));
-  const auto read = [&](std::size_t item, std::size_t slot) {
-    const Strip strip = strips[item];
+  std::vector<std::uint64_t> sums(readers.size());
+  const auto read = [&](const Strip& strip, std::size_t slot) {
     const DType dtype = tensors[strip.tensor].meta.dtype();
     readers[slot].run({&tensors[strip.tensor], dtype, dtype, ""}, strip);
+    sums[slot] = checksum(readers[slot].result());
   };
-  ordered_pipeline(context, strips.size(), read, [](std::size_t, std::size_t) {});
+  std::uint64_t total = 0;
+  stream_strips(strips, "checking", context, read,
+                [&](const Strip&, std::size_t slot) { total = chained(total, sums[slot]); });
+  return total;
 }
 
 std::vector<ErrorMeasures> execute(const Plan& plan, OutputFile& output, const Context& context) {

@@ -9,6 +9,7 @@
 #include "codecs/codec.h"
 #include "engine/plan.h"
 #include "files/io/output_file.h"
+#include <cstdint>
 
 namespace bitlathe {
 
@@ -17,8 +18,8 @@ namespace bitlathe {
 void require_encodable(const StoredTensor& tensor, std::size_t first, std::span<const float> values,
                        const Codec& target);
 
-/// Reads every tensor, to find a NaN or infinity before long work is spent on it.
-void require_finite(std::span<const StoredTensor> tensors, const Context& context);
+/// Reads every tensor, and so finds a NaN or infinity before long work is spent on it.
+std::uint64_t checksum_of_finite(std::span<const StoredTensor> tensors, const Context& context);
 
 /// Streams every tensor of the plan into `output`, in bounded memory. Returns what each one lost,
 /// measured on the bytes written.

@@ -9,6 +9,7 @@
 
 #include "files/stored/stored_params.h"
 #include "files/stored/stored_tensor.h"
+#include <functional>
 
 namespace bitlathe {
 
@@ -53,6 +54,8 @@ struct Plan {
   std::vector<std::byte> header = {};
   std::size_t file_size = 0;
   std::vector<std::string> warnings = {};
+  /// Where calibration may still change a type: works out the header and the offsets anew.
+  std::function<void(Plan&)> lay_out_again = {};
 };
 
 /// Adds a warning if tensors that are already quantized are to be quantized again.

@@ -7,13 +7,14 @@
 
 #include "bitlathe/hessian.h"
 #include "files/io/output_file.h"
+#include <vector>
 
 namespace bitlathe {
 
 struct ImatrixEntry {
   std::string weight;
   /// Of the inputs of each of the weight's stacked matrices.
-  std::span<const Hessian> hessians;
+  std::vector<Hessian> hessians;
 };
 
 /// Writes the GGUF form that imatrix.h describes.

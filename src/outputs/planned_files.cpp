@@ -29,8 +29,10 @@ WrittenFiles execute(const PlannedFiles& planned, const Recipe& recipe, const Co
     try {
       written.measures.push_back(execute(file.plan, output, context));
     } catch (const Error& error) {
-      if (error.code() != ErrorCode::NonFinite) throw;
-      fail(error.code(), "{}{}", error.what(), planned.non_finite_cure);
+      if (error.code() == ErrorCode::NonFinite)
+        fail(error.code(), "{}{}", error.what(), planned.non_finite_cure);
+      if (planned.work) planned.work->rethrow(error);
+      throw;
     }
     if (file.finish) file.finish(output);
   }

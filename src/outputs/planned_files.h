@@ -12,6 +12,7 @@
 #include "files/io/output_file.h"
 #include "files/io/output_folder.h"
 #include "outputs/recipe.h"
+#include "calibrate/work_folder.h"
 
 namespace bitlathe {
 

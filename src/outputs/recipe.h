@@ -5,7 +5,8 @@
 #include <string>
 
 #include "bitlathe/calibration.h"
-#include "calibrate/runner.h"
+#include "bitlathe/cluster.h"
+#include "calibrate/text_source.h"
 #include "engine/overrides.h"
 
 namespace bitlathe {
@@ -26,6 +27,7 @@ struct Recipe {
 
   std::filesystem::path imatrix = {};
   std::optional<CalibrationRecipe> calibration = {};
+  Cluster cluster = {};
   std::filesystem::path validation = {};
   std::optional<double> max_error = {};
   std::optional<RangeMethod> range = {};

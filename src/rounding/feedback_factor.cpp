@@ -6,6 +6,7 @@
 #include <span>
 
 #include "rounding/blas.h"
+#include "core/parallel.h"
 
 namespace bitlathe {
 namespace {
@@ -18,6 +19,7 @@ constexpr double kSamplingDamping = 1;
 // And this share of the typical entry, for columns that calibration saw little of.
 constexpr double kFloor = 0.05;
 constexpr int kAttempts = 3;
+constexpr std::size_t kRowsAtOnce = 128;
 
 std::vector<std::size_t> order_columns(std::span<const double> importance, const ActOrder& order) {
   std::vector<std::size_t> columns(importance.size());
@@ -41,7 +43,7 @@ std::vector<std::size_t> order_columns(std::span<const double> importance, const
 
 }  // namespace
 
-FeedbackFactor::FeedbackFactor(const Hessian& hessian, const ActOrder& order, float plain_share) {
+FeedbackFactor::FeedbackFactor(const Hessian& hessian, const ActOrder& order, const Context& context, float plain_share) {
   const std::size_t n = hessian.columns();
   std::vector<double> diagonal(n);
   for (std::size_t i = 0; i < n; ++i) diagonal[i] = hessian.at(i, i);
@@ -60,18 +62,17 @@ FeedbackFactor::FeedbackFactor(const Hessian& hessian, const ActOrder& order, fl
     quality_ = attempt == 0          ? Quality::Full
                : attempt < kAttempts ? Quality::Damped
                                      : Quality::Diagonal;
-    for (std::size_t i = 0; i < n; ++i) {
-      const std::size_t column = columns_[n - 1 - i];
-      float* row = &upper_[i * n];
-      for (std::size_t j = 0; j < i; ++j) {
-        row[j] = quality_ == Quality::Diagonal
-                     ? 0
-                     : hessian.at(column, columns_[n - 1 - j]) * static_cast<float>(1 / typical);
+    const auto scale = quality_ == Quality::Diagonal ? 0 : static_cast<float>(1 / typical);
+    parallel_for(context, n, kRowsAtOnce, [&](std::size_t begin, std::size_t end) {
+      for (std::size_t i = begin; i < end; ++i) {
+        const std::size_t column = columns_[n - 1 - i];
+        float* row = &upper_[i * n];
+        for (std::size_t j = 0; j < i; ++j) row[j] = hessian.at(column, columns_[n - 1 - j]) * scale;
+        row[i] =
+            static_cast<float>(diagonal[column] / typical * (1 + damping) + kFloor + plain_share);
       }
-      row[i] =
-          static_cast<float>(diagonal[column] / typical * (1 + damping) + kFloor + plain_share);
-    }
-    if (blas::invert_cholesky_factor(n, upper_.data())) break;
+    });
+    if (blas::invert_cholesky_factor(n, upper_.data(), context)) break;
   }
   std::ranges::reverse(upper_);
 }

@@ -13,6 +13,8 @@
 #include "core/parallel.h"
 #include "rounding/blas.h"
 #include "tensor/tiles.h"
+#include "core/sizes.h"
+#include "rounding/hessian_access.h"
 
 namespace bitlathe {
 namespace {
@@ -21,8 +23,6 @@ namespace {
 constexpr float kLargestInput = 1e12F;
 // An input's energy, which is its sum of squares, is held to this many times its batch's median.
 constexpr double kMostEnergy = 16;
-// The sums are made in bands of this many rows, whatever the thread count.
-constexpr std::size_t kBandRows = 1024;
 
 void shorten_outliers(std::span<float> inputs, std::size_t width) {
   std::vector<double> energies;
@@ -85,26 +85,56 @@ void Hessian::update(std::span<const float> inputs, const Context& context) {
   }
   throw_if_cancelled(context);
   std::vector<float> kept;
-  kept.reserve(products_.empty() ? 0 : inputs.size());
+  HessianAccess::admit(*this, inputs, kept);
+  HessianAccess::add_products(*this, kept, context);
+}
+
+void HessianAccess::admit(Hessian& hessian, std::span<const float> inputs,
+                          std::vector<float>& kept) {
+  const std::size_t width = hessian.columns();
+  const std::size_t before = kept.size();
+  const bool is_full = !hessian.products_.empty();
+  if (is_full && kept.empty()) kept.reserve(inputs.size());
   for (; !inputs.empty(); inputs = inputs.subspan(width)) {
     const std::span<const float> row = inputs.first(width);
     if (find_unencodable(row, kLargestInput)) {
-      ++skipped_;
+      ++hessian.skipped_;
       continue;
     }
-    ++samples_;
-    for (std::size_t i = 0; i < width; ++i) squares_[i] += double{row[i]} * row[i];
-    if (!products_.empty()) kept.insert(kept.end(), row.begin(), row.end());
+    ++hessian.samples_;
+    for (std::size_t i = 0; i < width; ++i) hessian.squares_[i] += double{row[i]} * row[i];
+    if (is_full) kept.insert(kept.end(), row.begin(), row.end());
   }
+  if (kept.size() != before) shorten_outliers(std::span(kept).subspan(before), width);
+}
+
+void HessianAccess::add_products(Hessian& hessian, std::span<const float> kept,
+                                 const Context& context) {
   if (kept.empty()) return;
-  shorten_outliers(kept, width);
-  parallel_for(context, width, kBandRows, [&](std::size_t begin, std::size_t end) {
-    const blas::View<const float> band = {&kept[begin], width};
-    float* sums = &products_[begin * width];
-    blas::add_product(1, end - begin, begin, kept.size() / width, band, {kept.data(), width},
-                      {sums, width});
-    blas::add_gram(end - begin, kept.size() / width, band, {sums + begin, width});
+  const std::size_t width = hessian.columns();
+  // Square tiles, whatever the thread count. Larger ones are a little faster, but fewer.
+  const std::size_t side = width > 4096 ? 1024 : 512;
+  const std::size_t tiles = divide_up(width, side);
+  parallel_for(context, tiles * tiles, 1, [&](std::size_t tile, std::size_t) {
+    const std::size_t row = tile / tiles * side;
+    const std::size_t column = tile % tiles * side;
+    const std::size_t rows = std::min(side, width - row);
+    const blas::View<float> sums = {&hessian.products_[row * width + column], width};
+    if (row == column) {
+      blas::add_gram(rows, kept.size() / width, {&kept[row], width}, sums);
+    } else if (row > column) {
+      blas::add_product(1, rows, side, kept.size() / width, {&kept[row], width},
+                        {&kept[column], width}, sums);
+    }
   });
+}
+
+void HessianAccess::blend(Hessian& hessian, const Hessian& other, std::size_t samples) {
+  const auto weight = static_cast<float>(samples) / static_cast<float>(other.samples_);
+  const auto add = [&](auto own, auto others) { return own + weight * others; };
+  std::ranges::transform(hessian.squares_, other.squares_, hessian.squares_.begin(), add);
+  std::ranges::transform(hessian.products_, other.products_, hessian.products_.begin(), add);
+  hessian.samples_ += samples;
 }
 
 void Hessian::merge(const Hessian& other) {

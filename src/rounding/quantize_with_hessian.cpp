@@ -70,7 +70,7 @@ TensorData quantize(const TensorData& matrix, const Scheme& scheme, const Hessia
   if (codec.kind == CodecKind::Float) return result;
 
   const BlockFormat* blocks = codec.block_format;
-  const FeedbackFactor factor(hessian, blocks ? act_order_for({&blocks, 1}) : ActOrder());
+  const FeedbackFactor factor(hessian, blocks ? act_order_for({&blocks, 1}) : ActOrder(), context);
   const TensorData floats = dequantize(matrix, context);
   const std::span<std::byte> bytes = result.as_mut_bytes();
   parallel_for(context, matrix.shape()[0], kPanelRows, [&](std::size_t begin, std::size_t end) {

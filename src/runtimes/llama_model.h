@@ -1,69 +1,166 @@
-// A language model run by llama.cpp, on the CPU.
+// A language model as llama.cpp would run it, one stage at a time.
+//
+// llama.cpp is shown only the model's header. It lays out the graph of operations that it would
+// compute, and that graph is traced, and cut between the layers. ggml then computes one stage at a
+// time, with weights that the caller loads. So no model file is needed, and memory does not grow
+// with depth. Whatever crosses a cut is the state, be it the residual stream alone or more.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
-#include <filesystem>
 #include <functional>
+#include <map>
 #include <memory>
-#include <optional>
-#include <set>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "bitlathe/context.h"
+#include "files/gguf/gguf.h"
 #include "runtimes/llama_vocabulary.h"
 
 namespace bitlathe {
 
-/// One of the model's products of a weight and an input.
-struct WeightProduct {
-  std::string weight;
-  /// The first weight that multiplies this same input: perhaps `weight` itself.
-  std::string first_weight;
+/// An input, and the weights that multiply it.
+struct InputSite {
+  std::vector<std::string> weights;
   std::size_t columns;
   /// Experts, or other stacked matrices, each with inputs of its own.
   std::size_t matrices;
+  /// In one run: the input's rows, and how often a row meets a matrix.
+  std::size_t rows;
+  std::size_t meetings;
+  /// Whether the matrices are experts that choose among the same rows.
+  bool shares_rows;
 };
 
-/// One thread at a time may use it. The file is mapped, and each weight's pages are given back as
-/// soon as it has been used.
+/// What a site saw in one run.
+struct SiteRows {
+  std::vector<float> values;
+  /// The rows that each matrix met.
+  std::vector<std::vector<std::uint32_t>> rows_of;
+};
+
+/// What one stage hands to the next. That of the last stage is the logits, as floats.
+using State = std::vector<std::byte>;
+
+/// The embedding, one layer, or the output layer.
+struct Stage {
+  /// To be loaded.
+  std::vector<std::string> weights;
+  /// Weights that tokens are looked up in. Only those rows are read.
+  std::vector<std::string> tables;
+  /// In the order of computation. A weight is at the first site that has it, and no other.
+  std::vector<InputSite> sites;
+
+  /// An F32 tensor within a state. `first` counts floats.
+  struct Floats {
+    std::size_t first;
+    std::size_t rows;
+    std::size_t columns;
+  };
+  /// Of the state that it hands on.
+  std::size_t state_bytes = 0;
+  std::vector<Floats> floats;
+  /// About what a worker needs for it, beside the weights and what is watched.
+  std::size_t work_bytes = 0;
+};
+
+/// A weight in the device's memory.
+class LlamaWeight {
+ public:
+  virtual ~LlamaWeight() = default;
+};
+
+struct StageWeights {
+  std::map<std::string, std::shared_ptr<const LlamaWeight>> loaded;
+  /// In the types that the model has them in.
+  std::map<std::string, const StoredTensor*> tables;
+};
+
+/// The operations of one or more runs, which differ only in their tokens.
+class LlamaGraph {
+ public:
+  virtual ~LlamaGraph() = default;
+  [[nodiscard]] virtual const std::vector<Stage>& stages() const = 0;
+
+  /// `fill` writes the weight's bytes. A weight at a site may be loaded in any type.
+  [[nodiscard]] virtual std::shared_ptr<const LlamaWeight> load(
+      const std::string& weight, int gguf_type,
+      const std::function<void(std::span<std::byte>)>& fill) const = 0;
+};
+
+enum class Kernels {
+  /// What llama.cpp's users run, with activations rounded to suit each weight's type.
+  Stock,
+  /// On the CPU, float weights are multiplied by BLAS instead, which is faster and rounds nothing.
+  Fast,
+};
+
+struct StageJob {
+  const LlamaGraph& graph;
+  std::size_t stage;
+  const StageWeights& weights;
+  Kernels kernels;
+  /// Indices into the stage's sites.
+  std::span<const std::size_t> watched = {};
+  /// If not, the stage is computed only as far as the last watched site.
+  bool wants_state = true;
+};
+
+struct StageResult {
+  State state;
+  /// For each watched site.
+  std::vector<SiteRows> seen;
+};
+
+/// Computes on the model's device. One thread at a time may use it.
+class LlamaWorker {
+ public:
+  virtual ~LlamaWorker() = default;
+  /// `state` is what the stage before gave for this run.
+  virtual StageResult run(const StageJob& job, std::size_t run, const State& state) = 0;
+  /// Adds x x' for each row x to the lower triangle of `sums`, which is [columns, columns].
+  virtual void add_products(std::span<const float> rows, std::size_t columns,
+                            std::span<float> sums) = 0;
+};
+
+/// It must outlive what it makes.
 class LlamaModel {
  public:
+  struct Options {
+    /// "auto" or empty, "cpu", a name that ggml gives a device, or "rpc:HOST:PORT".
+    std::string device;
+    /// The layer that a weight belongs to, or -1.
+    int (*layer_of)(std::string_view weight);
+  };
+
   /// Throws ErrorCode::Unsupported if llama.cpp is missing, or is not the release built for.
-  static std::unique_ptr<LlamaModel> load(const std::filesystem::path& path, int threads,
+  static std::unique_ptr<LlamaModel> load(const GgufModel& model, const Options& options,
                                           const Context& context);
   virtual ~LlamaModel() = default;
 
-  /// The longest text that it runs: 512 tokens, or the model's own limit if that is less.
-  [[nodiscard]] virtual std::size_t chunk_tokens() const = 0;
   [[nodiscard]] virtual const LlamaVocabulary& vocabulary() const = 0;
-  [[nodiscard]] std::size_t vocabulary_size() const { return vocabulary().size(); }
-  /// In the order of computation.
-  [[nodiscard]] virtual const std::vector<WeightProduct>& products() const = 0;
-  virtual void set_threads(int threads) = 0;
+  /// The context that it was trained for, in tokens.
+  [[nodiscard]] virtual std::size_t longest_text() const = 0;
+  /// "CPU", or ggml's name for another.
+  [[nodiscard]] virtual std::string device_name() const = 0;
+  [[nodiscard]] virtual bool is_on_cpu() const = 0;
+  [[nodiscard]] virtual std::size_t free_device_bytes() const = 0;
+  [[nodiscard]] virtual std::unique_ptr<LlamaWorker> make_worker(int threads) const = 0;
 
-  /// The logits after each token from `first` on. They last until the next call.
-  virtual std::span<const float> logits(std::span<const Token> tokens, std::size_t first) = 0;
+  /// A run for each of the chunks, which are equally long. It gives logits for the last `outputs`
+  /// tokens. Tracing takes as much memory as those logits, for a moment.
+  [[nodiscard]] virtual std::unique_ptr<LlamaGraph> trace(
+      std::span<const std::vector<Token>> chunks, std::size_t outputs) const = 0;
 
-  /// Is given whole rows, which it may change.
-  using Observer =
-      std::function<void(const std::string& weight, std::size_t matrix, std::span<float> inputs)>;
-  /// Shows each matrix of these weights' products to `observer`, in order, and computes no further.
-  virtual void observe(std::span<const Token> tokens, const std::set<std::string>& weights,
-                       const Observer& observer) = 0;
-
-  /// logits(tokens, 0) with other bytes, of the same type and size, in place of one weight's.
-  virtual std::span<const float> logits_with(const std::string& weight, std::span<std::byte> bytes,
-                                             std::span<const Token> tokens) = 0;
-
-  /// The memory that `sample` needs for each sequence.
-  [[nodiscard]] virtual std::size_t bytes_per_sampled_sequence() = 0;
-  /// Runs `count` sequences of `length` tokens, each chosen from the logits after the one before.
-  virtual void sample(std::size_t count, std::size_t length,
-                      const std::function<Token(std::size_t sequence, std::size_t position,
-                                                std::span<const float> logits)>& next) = 0;
+  /// Is given the next token of each sequence, and traces the one run that gives their logits. Each
+  /// graph must be computed before the next, as they share caches.
+  using Stepper = std::function<std::unique_ptr<LlamaGraph>(std::span<const Token> tokens)>;
+  [[nodiscard]] virtual Stepper start_sequences(std::size_t count, std::size_t length) const = 0;
+  /// What those caches take for each sequence.
+  [[nodiscard]] virtual std::size_t cache_bytes(std::size_t length) const = 0;
 };
 
 }  // namespace bitlathe

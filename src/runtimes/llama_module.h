@@ -1,6 +1,7 @@
 // What the module that holds the llama.cpp adapter offers to the program that loads it.
 #pragma once
 
+#include <cstdio>
 #include <string_view>
 
 #include "runtimes/llama_model.h"
@@ -10,7 +11,9 @@ namespace bitlathe {
 struct LlamaModule {
   /// The release of bitlathe that it is a part of. This member is first in every release.
   std::string_view (*version)();
-  decltype(&LlamaModel::load) load;
+  /// Of `file`, a GGUF model, only the header is read.
+  std::unique_ptr<LlamaModel> (*load)(std::FILE* file, const LlamaModel::Options& options,
+                                      const Context& context);
 };
 
 /// The name under which the module exports its LlamaModule.

@@ -84,7 +84,7 @@ class ErrorFeedback : public ::testing::TestWithParam<DType> {
   }
 
   const Codec& codec = codec_of(GetParam());
-  const FeedbackFactor factor{hessian(), act_order_for({&codec.block_format, 1})};
+  const FeedbackFactor factor{hessian(), act_order_for({&codec.block_format, 1}), Context::shared()};
   double loss = 0;
 };
 
@@ -194,7 +194,7 @@ TEST(FeedbackFactor, TakesImportantColumnsFirstWithinTheirRuns) {
   Floats row = {1, 2, 4, 3, 1, 9, 6, 5};
   sums.update(row);
   const auto order = [&](const ActOrder& wanted) {
-    const FeedbackFactor factor(sums, wanted);
+    const FeedbackFactor factor(sums, wanted, Context::shared());
     std::vector<std::size_t> columns(8);
     for (std::size_t j = 0; j < 8; ++j) columns[j] = factor.column(j);
     return columns;
@@ -207,7 +207,7 @@ TEST(FeedbackFactor, DampsMoreAndThenFallsBackToTheDiagonal) {
   // Two columns whose correlation is beyond 1, as rounding could leave it.
   const auto quality = [](float between) {
     const TensorData sums(Floats{1, between, between, 1}, {2, 2});
-    return FeedbackFactor(Hessian::from_matrix(sums, 1000), {}).quality();
+    return FeedbackFactor(Hessian::from_matrix(sums, 1000), {}, Context::shared()).quality();
   };
   EXPECT_EQ(quality(1), FeedbackFactor::Quality::Full);
   EXPECT_EQ(quality(1.3F), FeedbackFactor::Quality::Damped);

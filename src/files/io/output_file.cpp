@@ -49,6 +49,17 @@ void OutputFile::write(std::size_t offset, std::span<const std::byte> bytes) {
   }
 }
 
+void OutputFile::read(std::size_t offset, std::span<std::byte> out) const {
+  while (!out.empty()) {
+    const ssize_t count =
+        ::pread(temporary_.descriptor(), out.data(), out.size(), static_cast<off_t>(offset));
+    if (count < 0 && errno == EINTR) continue;
+    if (count <= 0) fail_to_write(destination_, count < 0 ? errno : EIO);
+    offset += static_cast<std::size_t>(count);
+    out = out.subspan(static_cast<std::size_t>(count));
+  }
+}
+
 void OutputFile::commit() {
   // Network file systems report a failed write on close; a duplicate keeps the lock meanwhile.
   if (const int duplicate = ::dup(temporary_.descriptor());

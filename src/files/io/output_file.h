@@ -22,6 +22,8 @@ class OutputFile {
   void reserve(std::size_t size);
   /// Several threads may write different ranges at once.
   void write(std::size_t offset, std::span<const std::byte> bytes);
+  /// Reads back what has been written.
+  void read(std::size_t offset, std::span<std::byte> out) const;
   void commit();
 
   /// Where the bytes are until the commit, for checking them.

@@ -73,6 +73,14 @@ CommitLock::CommitLock(const fs::path& destination)
 
 CommitLock::~CommitLock() { ::close(descriptor_); }
 
+FolderLock::FolderLock(const fs::path& folder) : descriptor_(open_to_lock(folder)) {
+  if (descriptor_ < 0) fail_to_write(folder, errno);
+  // Some file systems have no locks.
+  is_held_ = ::flock(descriptor_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
+}
+
+FolderLock::~FolderLock() { ::close(descriptor_); }
+
 void fail_to_write(const fs::path& destination, int error) {
   fs::path shown;
   for (const fs::path& part : destination) {

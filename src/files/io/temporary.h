@@ -36,6 +36,21 @@ class CommitLock {
   int descriptor_;
 };
 
+/// Takes a folder for one process, if no other has it. A symbolic link is not followed.
+class FolderLock {
+ public:
+  explicit FolderLock(const std::filesystem::path& folder);
+  ~FolderLock();
+  FolderLock(const FolderLock&) = delete;
+  FolderLock& operator=(const FolderLock&) = delete;
+
+  [[nodiscard]] bool is_held() const { return is_held_; }
+
+ private:
+  int descriptor_;
+  bool is_held_ = false;
+};
+
 /// `error` is an errno. A file within a temporary folder is named as it would have ended up.
 [[noreturn]] void fail_to_write(const std::filesystem::path& destination, int error);
 

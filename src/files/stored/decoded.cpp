@@ -68,6 +68,19 @@ StoredTensor as_f32(StoredTensor source) {
   return decoded;
 }
 
+StoredTensor recoded(StoredTensor source, DType dtype) {
+  StoredTensor values = as_f32(std::move(source));
+  const auto read = [&codec = codec_of(dtype), floats = values.read](std::size_t offset,
+                                                                     std::span<std::byte> out) {
+    std::vector<float> range(out.size() / codec.block_bytes * codec.block_values);
+    floats(offset / codec.block_bytes * codec.block_values * sizeof(float),
+           std::as_writable_bytes(std::span(range)));
+    codec.encode({range}, out.data());
+  };
+  return {std::move(values.name), TensorMeta::from_shape(values.meta.shape(), dtype), read,
+          values.rows_per_read};
+}
+
 TensorData load_stored(const StoredTensor& tensor, const Context& context) {
   TensorMeta meta = tensor.meta;
   if (const auto& params = tensor.params) {

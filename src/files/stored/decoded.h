@@ -10,6 +10,10 @@ namespace bitlathe {
 /// whole rows, or a part of one that starts and ends on blocks. Throws if the type has no decoder.
 StoredTensor as_f32(StoredTensor source);
 
+/// Any such tensor as `dtype` would hold it, which must have an encoder. Ranges are whole blocks of
+/// both types.
+StoredTensor recoded(StoredTensor source, DType dtype);
+
 /// The whole tensor, with its parameters.
 TensorData load_stored(const StoredTensor& tensor, const Context& context);
 

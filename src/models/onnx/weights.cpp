@@ -141,7 +141,7 @@ class LayerCodes {
   }
 
   void round_span(const InputStatistics::Span& span, const Context& context) {
-    const FeedbackFactor factor(span.hessian, {});
+    const FeedbackFactor factor(span.hessian, {}, context);
     const std::size_t group_rows = layer_.rows / layer_.groups;
     parallel_for(context, group_rows, kPanelRows, [&](std::size_t begin, std::size_t end) {
       const std::size_t top = span.group * group_rows + begin;

@@ -2,19 +2,36 @@
 
 #include <fmt/format.h>
 
-#include <random>
-
-#include "calibrate/steps.h"
-#include "engine/execute.h"
-#include "outputs/gguf/runnable_file.h"
+#include "bitlathe/version.h"
+#include "calibrate/parts.h"
+#include "core/checksum.h"
+#include "files/io/input_file.h"
+#include "report/fields.h"
 
 namespace bitlathe {
 namespace {
 
-/// A dry run must leave the output's folder, and any work of an interrupted run there, alone.
-std::filesystem::path work_place(const Recipe& recipe) {
-  if (!recipe.dry_run) return recipe.output;
-  return std::filesystem::temp_directory_path() / fmt::format("{:x}", std::random_device()());
+/// Of all that a piece of saved work depends on, but for the tensor and type in its name.
+std::uint64_t work_fingerprint(std::uint64_t model, const TextSource& source,
+                               const CalibrationRecipe& recipe, const Candidates& candidates) {
+  std::string print = fmt::format("{} {} {} {}", version(), model, source.fingerprint(),
+                                  recipe.chunk_tokens);
+  for (const std::vector<const Codec*>& codecs : candidates) {
+    for (const Codec* codec : codecs) print += dtype_name(codec->dtype);
+    print += ' ';
+  }
+  return checksum(std::as_bytes(std::span(print)));
+}
+
+Record calibration_fields(const Calibration& calibration, const RoundedPlan& rounded,
+                          bool measured_costs) {
+  const TextChunks& text = calibration.text.chunks;
+  Record record = {
+      count_field("calibration_tokens", "calibration tokens", text.size() * text.front().size()),
+      count_field("calibration_passes", "", measured_costs ? 2 : 1),
+      count_field("resumed_tensors", "", rounded.resumed_tensors)};
+  append(record, rounded.coverage.fields());
+  return record;
 }
 
 }  // namespace
@@ -53,39 +70,45 @@ PlannedFiles GgufOutput::calibrate(Draft draft, const Context& context) const {
   auto& [model, target, planned] = draft;
   // A preset's plan needs no measurements, so its dry run makes none.
   if (!recipe_.calibration || (recipe_.dry_run && !target)) return std::move(planned);
-  require_finite(model->tensors, context);
   Plan& plan = planned.files.front().plan;
-  const TextSource source = read_text_source(*recipe_.calibration, model->tensors);
-  planned.work =
-      std::make_shared<WorkFolder>(work_place(recipe_), work_fingerprint(model->files, source));
-  WorkFolder& work = *planned.work;
-  if (recipe_.dry_run) work.discard();
+  const TextSource source = read_text_source(*recipe_.calibration, *model);
+  const std::uint64_t model_sum = model_checksum(*model, context);
+  // A dry run must leave the output's folder, and any work of an interrupted run there, alone.
+  planned.work = std::make_shared<WorkFolder>(
+      recipe_.output,
+      work_fingerprint(model_sum, source, *recipe_.calibration,
+                       target ? target->candidates() : Candidates()),
+      recipe_.dry_run ? WorkFolder::Use::Throwaway : WorkFolder::Use::Own);
+  const Workload workload = {
+      rounded_names(plan), target ? std::min(target->bytes(), planned.input_bytes) : plan.file_size,
+      target.has_value(), recipe_.locates_loss};
+  try {
+    const auto calibration = std::make_shared<const Calibration>(
+        start_calibration(*model, *recipe_.calibration, &source, workload, planned.work, context));
+    if (target) plan = target->choose(measure_costs(plan, target->candidates(), *calibration));
+    if (recipe_.dry_run) return std::move(planned);
 
-  const auto runnable = std::make_shared<RunnableFile>(*model, work.path(), context);
-  // The rounded tensors are on disk twice, for a while.
-  const std::size_t disk_bytes =
-      2 * (target ? std::min(target->bytes(), planned.input_bytes) : plan.file_size) +
-      (runnable->is_temporary() ? planned.input_bytes : 0);
-  const Workload workload = {model->tensors, recipe_.calibration->memory_limit, disk_bytes,
-                             target.has_value(), recipe_.locates_loss};
-  const auto runner =
-      std::make_shared<Runner>(start_runner(runnable->path(), source, workload, work, context));
-
-  Passes passes{runner->sites};
-  if (target) {
-    Costs costs;
-    std::tie(costs, passes) =
-        measure_costs(plan, target->candidates(), *runner, std::move(passes), work, context);
-    plan = target->choose(costs);
+    RoundedPlan rounded = round_tensors(plan, *calibration, [&](Interval stages) {
+      if (recipe_.cluster.workers != 0)
+        share_rounding(plan, *calibration, stages, model_sum, recipe_.cluster);
+    });
+    planned.evaluate = [calibration,
+                        fields = calibration_fields(*calibration, rounded, target.has_value())](
+                           const std::filesystem::path& file, std::span<Outcome> outcomes) {
+      Record record = fields;
+      append(record, evaluate(file, *calibration, outcomes));
+      return record;
+    };
+    plan = std::move(rounded.plan);
+  } catch (const Error& error) {
+    planned.work->rethrow(error);
   }
-  if (recipe_.dry_run) return std::move(planned);
-  std::tie(plan, passes) =
-      round_tensors(std::move(plan), *runner, std::move(passes), work, context);
-  planned.evaluate = [runnable, runner, passes, &context](const std::filesystem::path& file,
-                                                          std::span<Outcome> outcomes) {
-    return evaluate(file, std::move(*runner), passes, outcomes, context);
-  };
   return std::move(planned);
+}
+
+void GgufOutput::calibrate_part(Draft draft, std::string_view part, const Context& context) const {
+  do_part(part, *draft.model, std::move(draft.planned.files.front().plan), *recipe_.calibration,
+          recipe_.output, context);
 }
 
 }  // namespace bitlathe

@@ -25,6 +25,8 @@ class GgufOutput {
   [[nodiscard]] Opened open(const Context& context) const;
   [[nodiscard]] Draft plan(Opened opened) const;
   [[nodiscard]] PlannedFiles calibrate(Draft draft, const Context& context) const;
+  /// What `calibrate` has a cluster's machines do.
+  void calibrate_part(Draft draft, std::string_view part, const Context& context) const;
 
  private:
   const Recipe& recipe_;

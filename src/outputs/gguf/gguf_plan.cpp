@@ -118,6 +118,9 @@ void lay_out_gguf_plan(const GgufModel& model, const Preset& preset, const Imatr
   metadata.set("general.file_type", preset.file_type);
   if (imatrix != nullptr) imatrix->describe_in(metadata);
   lay_out_gguf_plan(metadata, plan);
+  plan.lay_out_again = [&model, &preset, imatrix](Plan& changed) {
+    lay_out_gguf_plan(model, preset, imatrix, changed);
+  };
 }
 
 Plan plan_gguf_copy(const GgufModel& model) {

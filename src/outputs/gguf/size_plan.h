@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "calibrate/steps.h"
+#include "calibrate/cost_pass.h"
 #include "outputs/gguf/gguf_plan.h"
 
 namespace bitlathe {

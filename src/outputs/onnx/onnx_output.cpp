@@ -9,6 +9,7 @@
 #include "core/parallel.h"
 #include "core/text.h"
 #include "diagnosis/onnx/sections.h"
+#include "files/io/input_file.h"
 #include "models/onnx/open_graph.h"
 #include "models/onnx/prepare.h"
 #include "report/fields.h"

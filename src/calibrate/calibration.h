@@ -1,0 +1,58 @@
+// A language model made ready for calibration, and the steps that are then taken with it.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "calibrate/budget.h"
+#include "calibrate/work_folder.h"
+
+namespace bitlathe {
+
+/// What a run is to do, for sharing out memory and for the estimate.
+struct Workload {
+  /// The tensors that may be rounded with error feedback.
+  std::vector<std::string> weights;
+  std::size_t output_bytes;
+  bool measures_costs;
+  bool locates_loss;
+};
+
+struct Calibration {
+  std::unique_ptr<const RunnableModel> model;
+  std::shared_ptr<WorkFolder> work;
+  std::size_t memory_limit;
+  Resources resources = {};
+  ChunkedText text = {};
+};
+
+/// Enough samples for the Hessian of the widest input, unless the user knows better.
+TextSource read_text_source(const CalibrationRecipe& recipe, const GgufModel& model);
+
+/// Of the header and of every tensor's bytes, which must be finite.
+std::uint64_t model_checksum(const GgufModel& model, const Context& context);
+
+/// Says what the work will need, before any of it is done. Without a `source`, the text is that which
+/// share_text has put in the work folder.
+Calibration start_calibration(const GgufModel& model, const CalibrationRecipe& recipe,
+                              const TextSource* source, const Workload& workload,
+                              std::shared_ptr<WorkFolder> work, const Context& context);
+
+void share_text(const Calibration& calibration);
+
+/// The sites that any of `weights` is at.
+Watched sites_of(const LlamaGraph& graph, std::span<const std::string> weights);
+
+/// The chunks whose Hessians serve for measuring costs: a quarter, and never the last, which is
+/// probed.
+std::size_t measuring_chunks(std::size_t chunks);
+
+/// Compares the finished file with the model, on text that calibration did not see. Any `outcomes`
+/// get their divergences.
+Record evaluate(const std::filesystem::path& quantized, const Calibration& calibration,
+                std::span<Outcome> outcomes);
+
+}  // namespace bitlathe
