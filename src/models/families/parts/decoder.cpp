@@ -167,6 +167,12 @@ void add_norm(const Scope& scope, const Decoder& d, std::string_view source,
   norm.add(".weight", d.norm_offset != 0 ? plus(weight, d.norm_offset) : weight);
 }
 
+void add_linear(const Scope& scope, std::string_view source, std::string_view target,
+                const Shape& shape, bool has_bias) {
+  if (has_bias) return scope.copy_with_bias(source, target, shape);
+  scope.in(source, target).copy(".weight", ".weight", shape);
+}
+
 StoredTensor with_paired_rows(StoredTensor source, std::size_t head_size) {
   return interleaved(std::move(source), 0, {.rows = 2, .columns = head_size / 2});
 }

@@ -66,6 +66,10 @@ void add_outer_tensors(const Conversion& c, const Decoder& d);
 void add_norm(const Scope& scope, const Decoder& d, std::string_view source,
               std::string_view target, std::size_t size = 0);
 
+/// `source`.weight, and `source`.bias if it has one.
+void add_linear(const Scope& scope, std::string_view source, std::string_view target,
+                const Shape& shape, bool has_bias);
+
 /// Within each head, row 2j is the source's row j, and row 2j + 1 its row j + head_size / 2.
 StoredTensor with_paired_rows(StoredTensor source, std::size_t head_size);
 
