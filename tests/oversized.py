@@ -57,6 +57,28 @@ def external_tensor(name, length, location="weights.data"):
     return tensor
 
 
+def append_table(path, name, shape, ending):
+    """Adds bytes to an ONNX file as a constant: zeros that take no disk, and then `ending`.
+
+    Protobuf merges a second `graph` field into the first.
+    """
+
+    def field_start(number, size):
+        digits = [size >> shift & 127 | 128 for shift in range(0, size.bit_length(), 7)]
+        return bytes([number << 3 | 2, *digits[:-1], digits[-1] & 127])
+
+    size = int(np.prod(shape))
+    start = onnx.TensorProto(name=name, dims=shape, data_type=onnx.TensorProto.UINT8)
+    start = start.SerializeToString() + field_start(onnx.TensorProto.RAW_DATA_FIELD_NUMBER, size)
+    for number in (onnx.GraphProto.INITIALIZER_FIELD_NUMBER, onnx.ModelProto.GRAPH_FIELD_NUMBER):
+        start = field_start(number, len(start) + size) + start
+    with path.open("r+b") as file:
+        file.seek(0, os.SEEK_END)
+        file.write(start)
+        file.seek(size - len(ending), os.SEEK_CUR)
+        file.write(ending)
+
+
 def calls_within_calls(depth, calls, last="Relu"):
     def call(level):
         return helper.make_node(f"F{level}" if level < depth else last, ["x"], ["y"], domain="own")

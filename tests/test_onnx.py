@@ -129,14 +129,14 @@ def test_bias_correction_removes_the_mean_error(quantize, source):
     assert abs((run(output, {"x": x}) - run(source, {"x": x})).mean()) < 5e-4
 
 
-def test_an_outlier_channel_is_balanced(quantize, source):
+def test_an_outlier_channel_is_smoothed(quantize, source):
     output, report = quantize(text_encoder(source, outlier=300), **tokens(32))
     assert report["in_float"] == []
     assert error(source, output, tokens(3, 30, seed=2)) < 0.04
     assert not FLOAT_KERNELS & set(kernels(output))
 
 
-def test_channels_are_balanced_between_convolutions_without_a_node(quantize, source):
+def test_channels_are_smoothed_between_convolutions_without_a_node(quantize, source):
     b = Builder()
     gains = np.geomspace(1, 100, 16, dtype=np.float32)
     x = b.Relu(b.Conv("image", b.normal(16, 3, 3, 3) * gains[:, None, None, None]))
@@ -223,6 +223,18 @@ def test_shared_weights_are_stored_once_and_names_stay_unique(quantize, source):
     assert error(source, output, {"x": b.normal(2, 16, 6, 6)}) < 0.04
     assert [c.dtype for c in constants(output).values() if c.ndim == 4] == [np.int8]
     assert kernels(output)["QLinearConv"] == 2
+
+
+@pytest.mark.parametrize("kept", ["first", "second", "first|second"])
+def test_keeping_shared_weights_in_float_costs_what_the_file_grows(quantize, source, kept):
+    b = Builder()
+    b.constant(b.normal(256, 256, scale=0.1), "w")
+    b.MatMul(b.Tanh(b.MatMul("x", "w", name="first")), "w", name="second")
+    b.save(source, [value("x", [1, 256])], [value("second", [1, 256])])
+    smallest = quantize(source)[1]["output_bytes"]
+    report = quantize(source, "--override", f"{kept}=f32")[1]
+    cost = sum(node["extra_bytes"] for node in report["in_float"])
+    assert cost == pytest.approx(report["output_bytes"] - smallest, rel=0.02)
 
 
 def test_tiny_weights_beside_a_large_bias(quantize, source):

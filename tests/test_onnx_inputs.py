@@ -5,7 +5,7 @@ import onnx
 import onnxruntime
 import pytest
 from onnx_models import Builder, error, images, residual_network, text_encoder, tokens, value
-from oversized import external_tensor
+from oversized import append_table, external_tensor
 from safetensors.numpy import save_file
 
 
@@ -221,3 +221,21 @@ def test_a_model_over_two_gigabytes(bitlathe, tmp_path):
     x = b.normal(1, size)
     (result,) = onnxruntime.InferenceSession(output).run(None, {"x": x})
     assert np.linalg.norm(result - x @ last) < 0.03 * np.linalg.norm(x @ last)
+
+
+@pytest.mark.models
+def test_an_output_over_two_gigabytes_gets_external_data(bitlathe, tmp_path, output):
+    """The input has none. Its table of integers stays as it is, and is a hole in the file."""
+    b, rows, width = Builder(), 2_001_000, 1000
+    weights = b.normal(width, 64)
+    looked_up = b.Cast(b.Gather("table", "ids"), to=onnx.TensorProto.FLOAT)
+    ends = [value("ids", [2], np.int64)], [value(b.MatMul(looked_up, weights), [2, 64])]
+    source = b.save(tmp_path / "big.onnx", *ends)
+    last = np.arange(width).astype(np.uint8)
+    append_table(source, "table", (rows, width), last.tobytes())
+    bitlathe("quantize", source, "-o", output)
+    assert output.stat().st_size < 1e6 and output.with_suffix(".onnx.data").stat().st_size > 2e9
+    (result,) = onnxruntime.InferenceSession(output).run(None, {"ids": np.int64([0, rows - 1])})
+    expected = np.stack([0 * last, last]) @ weights
+    assert np.linalg.norm(result - expected) < 0.03 * np.linalg.norm(expected)
+    output.with_suffix(".onnx.data").unlink()

@@ -182,6 +182,17 @@ def test_more_stop_tokens_than_keys(folder, convert):
     assert (keys["eot_token_id"], keys["eom_token_id"]) == (512, 514)
 
 
+def test_glm_stops_where_the_next_turn_opens(folder, convert):
+    tokenizer = byte_level_tokenizer()
+    tokenizer.add_special_tokens(["[gMASK]", "<sop>", "<|observation|>", "<|user|>"])
+    save_tokenizer(folder, tokenizer, bos_token=None)
+    edit_json(folder / "config.json", lambda config: config.update(bos_token_id=None))
+    model = convert()
+    assert_same_ids(folder, model, "[gMASK]<sop><|user|>\nthe cat")
+    keys = keys_of(model)
+    assert [keys[f"{role}_token_id"] for role in ("bos", "eos", "eot", "eom")] == [512, 0, 515, 514]
+
+
 def test_an_appended_token_that_is_not_the_eos(folder, convert):
     tokenizer = byte_level_tokenizer()
     tokenizer.add_special_tokens(["<stop>"])

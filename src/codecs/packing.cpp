@@ -11,7 +11,7 @@ namespace {
 
 /// Eight codes at a time, in one word. Each step closes, or opens, the gap within pairs of fields.
 template <int Bits>
-struct Packer {
+struct BitPacker {
   static constexpr std::uint64_t kOne = ((1ULL << Bits) - 1) * 0x0001000100010001;
   static constexpr std::uint64_t kTwo = ((1ULL << 2 * Bits) - 1) * 0x0000000100000001;
   static constexpr std::uint64_t kFour = (1ULL << 4 * Bits) - 1;
@@ -67,10 +67,10 @@ struct Packer {
   }
 };
 
-constexpr std::array kPack = {Packer<2>::pack, Packer<3>::pack, Packer<4>::pack,
-                              Packer<5>::pack, Packer<6>::pack, Packer<7>::pack};
-constexpr std::array kUnpack = {Packer<2>::unpack, Packer<3>::unpack, Packer<4>::unpack,
-                                Packer<5>::unpack, Packer<6>::unpack, Packer<7>::unpack};
+constexpr std::array kPack = {BitPacker<2>::pack, BitPacker<3>::pack, BitPacker<4>::pack,
+                              BitPacker<5>::pack, BitPacker<6>::pack, BitPacker<7>::pack};
+constexpr std::array kUnpack = {BitPacker<2>::unpack, BitPacker<3>::unpack, BitPacker<4>::unpack,
+                                BitPacker<5>::unpack, BitPacker<6>::unpack, BitPacker<7>::unpack};
 
 }  // namespace
 

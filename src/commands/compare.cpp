@@ -22,13 +22,13 @@
 namespace bitlathe {
 namespace {
 
-struct Pair {
+struct TensorPair {
   const StoredTensor* original;
   const StoredTensor* quantized;
 };
 
 struct Matching {
-  std::vector<Pair> pairs;
+  std::vector<TensorPair> pairs;
   Table unmatched = {"unmatched", "In one file alone", {}};
 };
 
@@ -69,7 +69,7 @@ std::size_t count_clipped(const StoredTensor& quantized, Tile tile, const float*
       tile, original, restored);
 }
 
-std::vector<ErrorMeasures> measure(std::span<const Pair> pairs, const Context& context) {
+std::vector<ErrorMeasures> measure(std::span<const TensorPair> pairs, const Context& context) {
   Strips strips;
   std::vector<StoredTensor> originals;
   std::vector<StoredTensor> restored;

@@ -44,7 +44,7 @@ constexpr auto kRoleParts = std::to_array<RolePart>({
 
 /// These call the norm before the feed-forward post_attention_norm. In others, that is a norm of
 /// the attention's output.
-constexpr std::string_view kWithoutFfnNorm = "qwen35 qwen35moe qwen3next";
+constexpr std::string_view kWithoutFfnNorm = "glm4moe gpt-oss qwen35 qwen35moe qwen3next";
 
 struct SpecialParts {
   /// Names with spaces between, or one of the two words below.

@@ -8,16 +8,16 @@
 namespace bitlathe {
 namespace {
 
-using Json = nlohmann::ordered_json;
+using OrderedJson = nlohmann::ordered_json;
 
-void add_fields(const Record& record, Json& object) {
+void add_fields(const Record& record, OrderedJson& object) {
   for (const Field& field : record) {
     object[field.key] = std::visit(
         []<class Value>(const Value& value) {
           if constexpr (std::is_same_v<Value, std::monostate>) {
-            return Json();
+            return OrderedJson();
           } else {
-            return Json(value);
+            return OrderedJson(value);
           }
         },
         field.value);
@@ -34,15 +34,15 @@ const Field::Value& Report::at(std::string_view key) const {
 }
 
 std::string Report::to_json() const {
-  Json object = {{"command", command}};
+  OrderedJson object = {{"command", command}};
   add_fields(summary, object);
   for (const Table& table : tables) {
-    Json& rows = object[table.key] = Json::array();
-    for (const Record& row : table.rows) add_fields(row, rows.emplace_back(Json::object()));
+    OrderedJson& rows = object[table.key] = OrderedJson::array();
+    for (const Record& row : table.rows) add_fields(row, rows.emplace_back(OrderedJson::object()));
   }
   object["warnings"] = warnings;
   // Names from files need not be UTF-8. Escaping all but ASCII keeps control codes off terminals.
-  return object.dump(2, ' ', true, Json::error_handler_t::replace) + '\n';
+  return object.dump(2, ' ', true, OrderedJson::error_handler_t::replace) + '\n';
 }
 
 }  // namespace bitlathe

@@ -12,7 +12,7 @@ HWY_BEFORE_NAMESPACE();
 namespace bitlathe::HWY_NAMESPACE {
 namespace {
 
-using DCode = hn::Rebind<std::int8_t, DF>;
+using DSignedCode = hn::Rebind<std::int8_t, DF>;
 
 template <std::size_t kGroupValues, class Rounding>
 void round_groups(const BlockFormat& format, std::span<const float> values, BlockTile& tile) {
@@ -47,7 +47,7 @@ void round_groups(const BlockFormat& format, std::span<const float> values, Bloc
         hn::StoreU(hn::DemoteTo(bytes, pair), bytes, out + i);
       }
     } else {
-      hn::StoreU(hn::DemoteTo(DCode(), codes_at(0)), DCode(), out);
+      hn::StoreU(hn::DemoteTo(DSignedCode(), codes_at(0)), DSignedCode(), out);
     }
   }
 }
@@ -60,7 +60,8 @@ void expand_groups(const BlockTile& tile, std::span<float> values) {
     const VF base = hn::Set(d, tile.base[group]);
     for (std::size_t i = 0; i < kGroupValues; i += kLanes) {
       const std::size_t at = group * kGroupValues + i;
-      const VF level = Rounding::level_of(hn::PromoteTo(DI(), hn::LoadU(DCode(), &tile.codes[at])));
+      const VF level =
+          Rounding::level_of(hn::PromoteTo(DI(), hn::LoadU(DSignedCode(), &tile.codes[at])));
       hn::StoreU(hn::Add(hn::Mul(step, level), base), d, &values[at]);
     }
   }

@@ -19,9 +19,14 @@ DType weight_type(Form form) {
                                 : DType::QInt8;
 }
 
-/// Against the bits that were asked for.
-std::size_t extra_bytes(const NodeOutcome& node, Form wanted) {
-  if (node.dtype() == weight_type(wanted)) return 0;
+/// Against the bits that were asked for. If another node has the same weights in those bits, this
+/// node's are a second copy.
+std::size_t extra_bytes(const NodeOutcome& node, std::span<const NodeOutcome> nodes, Form wanted) {
+  if (node.bytes == 0 || node.dtype() == weight_type(wanted)) return 0;
+  const auto has_them_as_asked = [&](const NodeOutcome& other) {
+    return other.weights == node.weights && other.dtype() == weight_type(wanted);
+  };
+  if (std::ranges::any_of(nodes, has_them_as_asked)) return node.bytes;
   const std::size_t asked =
       TensorMeta::from_shape({node.own_weights()}, weight_type(wanted)).byte_size();
   return node.bytes - std::min(node.bytes, asked);
@@ -37,7 +42,7 @@ Table form_table(std::span<const NodeOutcome> nodes, Form wanted) {
     if (node.form == Form::Float) continue;
     Total& total = totals[{node.form, node.reason}];
     total.nodes += 1;
-    total.extra_bytes += extra_bytes(node, wanted);
+    total.extra_bytes += extra_bytes(node, nodes, wanted);
   }
   Table table{"forms", "Quantized", {}};
   for (const auto& [key, total] : totals) {
@@ -96,7 +101,7 @@ void report_nodes(std::span<const NodeOutcome> nodes, Form wanted, bool is_dry_r
     all.rows.push_back({name, op, text_field("form", "form", form_name(node.form)), reason});
     if (node.form == Form::Float) {
       in_float.rows.push_back(
-          {name, op, bytes_field("extra_bytes", "cost", extra_bytes(node, wanted)), reason});
+          {name, op, bytes_field("extra_bytes", "cost", extra_bytes(node, nodes, wanted)), reason});
     }
     if (node.bytes == 0) continue;
     totals.add(node.dtype(), node.own_weights(), node.bytes);

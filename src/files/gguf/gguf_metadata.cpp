@@ -13,16 +13,16 @@
 namespace bitlathe {
 namespace {
 
-using Value = std::variant<std::int64_t, std::uint64_t, float, double, bool, std::string_view>;
+using GgufValue = std::variant<std::int64_t, std::uint64_t, float, double, bool, std::string_view>;
 
 template <class Stored, class Wide = Stored>
-Value take_number(std::string_view& bytes) {
+GgufValue take_number(std::string_view& bytes) {
   const auto value = number_at<Stored>(bytes);
   bytes.remove_prefix(sizeof value);
   return static_cast<Wide>(value);
 }
 
-Value take_string(std::string_view& bytes) {
+GgufValue take_string(std::string_view& bytes) {
   const std::size_t length = std::get<std::uint64_t>(take_number<std::uint64_t>(bytes));
   const std::string_view text = bytes.substr(0, length);
   bytes.remove_prefix(length);
@@ -33,7 +33,7 @@ struct TypeRow {
   std::string_view name;
   std::size_t bytes;
   /// Decodes the first value of `bytes` and steps past it.
-  Value (*take)(std::string_view& bytes);
+  GgufValue (*take)(std::string_view& bytes);
 };
 
 constexpr auto kTypes = std::to_array<TypeRow>({
@@ -54,7 +54,7 @@ constexpr auto kTypes = std::to_array<TypeRow>({
 
 const TypeRow& row_of(GgufType type) { return kTypes.at(static_cast<std::size_t>(type)); }
 
-std::optional<Value> first_value(const GgufEntry* entry) {
+std::optional<GgufValue> first_value(const GgufEntry* entry) {
   if (entry == nullptr || entry->array_length == 0U) return std::nullopt;
   std::string_view bytes = entry->bytes;
   return row_of(entry->type).take(bytes);

@@ -25,7 +25,7 @@ constexpr std::string_view kUnifiedDefaults = R"({
     "use_bidirectional_attention": "vision"})";
 
 /// The model's sizes, as one layer has them.
-struct Layer : Decoder {
+struct LayerSizes : Decoder {
   bool slides;
   /// The last layers may use those of an earlier one.
   bool has_keys;
@@ -38,9 +38,9 @@ std::size_t count_or_zero(const Json& value, std::size_t most) {
 }
 
 /// Published configs give global_head_dim and the like. transformers now saves per_layer_config.
-void read_head_sizes(const ModelConfig& config, std::vector<Layer>& layers) {
+void read_head_sizes(const ModelConfig& config, std::vector<LayerSizes>& layers) {
   const Json by_layer = config["per_layer_config"];
-  for (Layer& layer : layers) {
+  for (LayerSizes& layer : layers) {
     if (by_layer || layer.slides) continue;
     layer.head_size = config.size("global_head_dim", limits::kWidth);
     if (config.flag("attention_k_eq_v")) {
@@ -54,12 +54,12 @@ void read_head_sizes(const ModelConfig& config, std::vector<Layer>& layers) {
       if (key != "head_dim" && key != "num_key_value_heads") {
         refuse_setting(value, "layers that differ in head_dim and num_key_value_heads alone");
       }
-      Layer& layer = layers[index];
+      LayerSizes& layer = layers[index];
       (key == "head_dim" ? layer.head_size : layer.key_heads) = value.count(1, limits::kWidth);
     }
   }
-  for (const Layer& layer : layers) {
-    const Layer& first = *std::ranges::find(layers, layer.slides, &Layer::slides);
+  for (const LayerSizes& layer : layers) {
+    const LayerSizes& first = *std::ranges::find(layers, layer.slides, &LayerSizes::slides);
     const Json heads = by_layer ? by_layer : config["num_global_key_value_heads"];
     if (layer.head_size != first.head_size || layer.key_heads != first.key_heads) {
       refuse_setting(by_layer, "the same heads in all layers of a type");
@@ -72,7 +72,7 @@ void read_head_sizes(const ModelConfig& config, std::vector<Layer>& layers) {
   }
 }
 
-std::vector<Layer> read_layers(const ModelConfig& config, const Decoder& d) {
+std::vector<LayerSizes> read_layers(const ModelConfig& config, const Decoder& d) {
   std::vector<bool> slides = read_sliding_layers(config, d.layers, 6);
   // As in transformers, whatever the config says.
   slides.back() = false;
@@ -83,7 +83,7 @@ std::vector<Layer> read_layers(const ModelConfig& config, const Decoder& d) {
   const Json shared = config["num_kv_shared_layers"];
   const std::size_t with_keys = d.layers - count_or_zero(shared, d.layers);
 
-  std::vector<Layer> layers;
+  std::vector<LayerSizes> layers;
   for (std::size_t i = 0; i < d.layers; ++i) {
     const bool has_keys = i < with_keys;
     const bool has_values = has_keys && (slides[i] || !config.flag("attention_k_eq_v"));
@@ -100,23 +100,24 @@ std::vector<Layer> read_layers(const ModelConfig& config, const Decoder& d) {
 }
 
 /// Sets the key to a list, if the layers differ.
-void describe_by_layer(const Conversion& c, std::string_view key, const std::vector<Layer>& layers,
-                       std::size_t Decoder::* size) {
+void describe_by_layer(const Conversion& c, std::string_view key,
+                       const std::vector<LayerSizes>& layers, std::size_t Decoder::* size) {
   std::vector<std::size_t> sizes;
   sizes.reserve(layers.size());
-  for (const Layer& layer : layers) sizes.push_back(layer.*size);
+  for (const LayerSizes& layer : layers) sizes.push_back(layer.*size);
   if (std::ranges::min(sizes) != std::ranges::max(sizes)) c.set_sizes(key, sizes);
 }
 
-void describe_layers(const Conversion& c, const std::vector<Layer>& layers) {
-  const Layer& full = layers.back();
-  const Layer& sliding = *std::ranges::find(layers, true, &Layer::slides);
+void describe_layers(const Conversion& c, const std::vector<LayerSizes>& layers) {
+  const LayerSizes& full = layers.back();
+  const LayerSizes& sliding = *std::ranges::find(layers, true, &LayerSizes::slides);
   describe_decoder(c, full);
   describe_by_layer(c, "feed_forward_length", layers, &Decoder::feed_forward);
   describe_by_layer(c, "attention.head_count_kv", layers, &Decoder::key_heads);
   c.set_size("attention.key_length_swa", sliding.head_size);
   c.set_size("attention.value_length_swa", sliding.head_size);
-  c.set_size("attention.shared_kv_layers", std::ranges::count(layers, false, &Layer::has_keys));
+  c.set_size("attention.shared_kv_layers",
+             std::ranges::count(layers, false, &LayerSizes::has_keys));
   std::vector<bool> slides(layers.size());
   for (std::size_t i = 0; i < layers.size(); ++i) slides[i] = layers[i].slides;
   c.set_flags("attention.sliding_window_pattern", slides);
@@ -132,7 +133,7 @@ void describe_layers(const Conversion& c, const std::vector<Layer>& layers) {
   describe_sliding_layers(c, rope_config, sliding.head_size);
 }
 
-void add_layer_attention(const Scope& scope, const Layer& layer) {
+void add_layer_attention(const Scope& scope, const LayerSizes& layer) {
   const Scope attention = scope.in("self_attn.", "attn_");
   attention.copy("q_proj.weight", "q.weight", {layer.query_width(), layer.width});
   attention.copy("q_norm.weight", "q_norm.weight", {layer.head_size});
@@ -196,7 +197,7 @@ void convert(Conversion& c) {
   if (c.config.model_type().starts_with("gemma4_unified")) c.config.add_defaults(kUnifiedDefaults);
   const Decoder d = read_decoder(c.config);
   check_gemma(c.config);
-  const std::vector<Layer> layers = read_layers(c.config, d);
+  const std::vector<LayerSizes> layers = read_layers(c.config, d);
   describe_layers(c, layers);
   // llama.cpp would assume 30.
   const Json cap = c.config["final_logit_softcapping"];

@@ -115,12 +115,6 @@ void add_mamba(const Scope& mixer, const Decoder& d, const Mamba& m) {
   mixer.copy("out_proj.weight", "ssm_out.weight", {d.width, m.inner});
 }
 
-void add_linear(const Scope& mixer, std::string_view source, std::string_view target,
-                const Shape& shape, bool has_bias) {
-  if (has_bias) return mixer.copy_with_bias(source, target, shape);
-  mixer.in(source, target).copy(".weight", ".weight", shape);
-}
-
 void add_mixer_attention(const Scope& mixer, const Settings& config, const Decoder& d) {
   // transformers ignores the setting, and the checkpoints' own code does not.
   const bool biased = config.flag("attention_bias") && mixer.has("q_proj.bias");

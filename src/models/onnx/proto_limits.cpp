@@ -69,18 +69,18 @@ class FieldCounter : protobuf::io::CopyingInputStream {
 };
 
 /// In doubles, which calls within calls cannot overflow unnoticed.
-struct Size {
+struct GraphSize {
   double nodes = 0;
   double bytes = 0;
   /// Attributes that stand for one of the caller's.
   double references = 0;
 
-  void add(const Size& other, double times = 1) {
+  void add(const GraphSize& other, double times = 1) {
     if (times == 0) return;
     *this = {nodes + times * other.nodes, bytes + times * other.bytes,
              references + times * other.references};
   }
-  void widen(const Size& other) {
+  void widen(const GraphSize& other) {
     *this = {std::max(nodes, other.nodes), std::max(bytes, other.bytes),
              std::max(references, other.references)};
   }
@@ -94,9 +94,9 @@ class InlinedSize {
   }
 
   /// `bytes` are those that inlining adds.
-  Size of(const protobuf::RepeatedPtrField<::onnx::NodeProto>& nodes, std::size_t depth) {
+  GraphSize of(const protobuf::RepeatedPtrField<::onnx::NodeProto>& nodes, std::size_t depth) {
     check_limit(path_, depth, limits::kOnnxDepth, "levels of functions and subgraphs");
-    Size size;
+    GraphSize size;
     for (const ::onnx::NodeProto& node : nodes) {
       const auto called = functions_.find(key_of(node.domain(), node.op_type(), node.overload()));
       if (called != functions_.end()) {
@@ -113,26 +113,26 @@ class InlinedSize {
   using Key = std::tuple<std::string_view, std::string_view, std::string_view>;
   struct Function {
     const ::onnx::FunctionProto* proto;
-    std::optional<Size> body = {};
-    Size largest_default = {};
+    std::optional<GraphSize> body = {};
+    GraphSize largest_default = {};
   };
 
   static Key key_of(std::string_view domain, std::string_view name, std::string_view overload) {
     return {domain == "ai.onnx" ? "" : domain, name, overload};
   }
 
-  Size of(const ::onnx::AttributeProto& attribute, std::size_t depth) {
-    Size size = {.references = attribute.ref_attr_name().empty() ? 0.0 : 1.0};
+  GraphSize of(const ::onnx::AttributeProto& attribute, std::size_t depth) {
+    GraphSize size = {.references = attribute.ref_attr_name().empty() ? 0.0 : 1.0};
     if (attribute.has_g()) size.add(of(attribute.g().node(), depth + 1));
     for (const auto& graph : attribute.graphs()) size.add(of(graph.node(), depth + 1));
     return size;
   }
 
-  Size largest(const protobuf::RepeatedPtrField<::onnx::AttributeProto>& attributes,
-               std::size_t depth) {
-    Size most;
+  GraphSize largest(const protobuf::RepeatedPtrField<::onnx::AttributeProto>& attributes,
+                    std::size_t depth) {
+    GraphSize most;
     for (const auto& attribute : attributes) {
-      Size size = of(attribute, depth);
+      GraphSize size = of(attribute, depth);
       size.bytes += static_cast<double>(attribute.ByteSizeLong());
       most.widen(size);
     }
@@ -140,15 +140,15 @@ class InlinedSize {
   }
 
   /// Each reference in the body may become a copy of the largest argument.
-  Size of_call(const ::onnx::NodeProto& call, Function& function, std::size_t depth) {
+  GraphSize of_call(const ::onnx::NodeProto& call, Function& function, std::size_t depth) {
     if (!function.body) {
       function.largest_default = largest(function.proto->attribute_proto(), depth + 1);
       function.body = of(function.proto->node(), depth + 1);
       function.body->bytes += static_cast<double>(function.proto->ByteSizeLong());
     }
-    Size argument = largest(call.attribute(), depth);
+    GraphSize argument = largest(call.attribute(), depth);
     argument.widen(function.largest_default);
-    Size size = {function.body->nodes + 1, function.body->bytes};
+    GraphSize size = {function.body->nodes + 1, function.body->bytes};
     size.add(argument, function.body->references);
     return size;
   }
@@ -164,7 +164,7 @@ void check_field_count(const InputFile& file) {
 }
 
 void check_inlined_size(const ::onnx::ModelProto& model, const std::filesystem::path& path) {
-  const Size size = InlinedSize(model, path).of(model.graph().node(), 0);
+  const GraphSize size = InlinedSize(model, path).of(model.graph().node(), 0);
   const auto whole = [](double count) { return static_cast<std::size_t>(std::min(1e18, count)); };
   check_limit(path, whole(size.nodes), limits::kOnnxNodes, "nodes, with its functions inlined");
   check_limit(path, whole(size.bytes), limits::kOnnxInlinedBytes, "bytes of inlined functions");

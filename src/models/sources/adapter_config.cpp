@@ -26,22 +26,22 @@ constexpr std::string_view kKnownKeys =
     "peft_version qalora_group_size r rank_pattern revision runtime_config target_modules "
     "target_parameters task_type trainable_token_indices use_dora use_rslora";
 
-struct Variant {
+struct LoraVariant {
   std::string_view key;
   std::string_view name;
   /// Whether any one set of weights computes what the adapter does.
   bool merges = true;
 };
 
-constexpr Variant kRefusedVariants[] = {{"alora_invocation_tokens", "activated LoRA", false},
-                                        {"arrow_config", "Arrow", false},
-                                        {"kasa_config", "KaSA"},
-                                        {"layer_replication", "replicated layers"},
-                                        {"megatron_config", "Megatron's layers"},
-                                        {"monteclora_config", "MonteCLoRA"},
-                                        {"use_bdlora", "block-diagonal LoRA"},
-                                        {"use_qalora", "QA-LoRA"},
-                                        {"velora_config", "VeLoRA"}};
+constexpr LoraVariant kRefusedVariants[] = {{"alora_invocation_tokens", "activated LoRA", false},
+                                            {"arrow_config", "Arrow", false},
+                                            {"kasa_config", "KaSA"},
+                                            {"layer_replication", "replicated layers"},
+                                            {"megatron_config", "Megatron's layers"},
+                                            {"monteclora_config", "MonteCLoRA"},
+                                            {"use_bdlora", "block-diagonal LoRA"},
+                                            {"use_qalora", "QA-LoRA"},
+                                            {"velora_config", "VeLoRA"}};
 
 bool is_set(const Json& setting) {
   if (setting.is_flag()) return setting.flag();
@@ -60,7 +60,7 @@ void require_plain_lora(const Json& settings) {
         fmt::format("bitlathe merges only LORA adapters; if this kind can be merged, {}",
                     kPeftRoute));
   }
-  for (const Variant& variant : kRefusedVariants) {
+  for (const LoraVariant& variant : kRefusedVariants) {
     if (!is_set(settings[variant.key])) continue;
     settings[variant.key].refuse(
         ErrorCode::Unsupported,

@@ -12,7 +12,7 @@
 namespace bitlathe {
 namespace {
 
-using Method = SourceFormat::Method;
+using QuantMethod = SourceFormat::Method;
 
 constexpr std::string_view kFloatRoute = "start from the F32, F16 or BF16 checkpoint";
 constexpr ScaleBlock kDeepSeekBlock = {128, 128};
@@ -93,14 +93,14 @@ void read_model_opt(const Json& settings, SourceFormat& format) {
   format.blocks = {kDeepSeekBlock, kMicroscalingBlock};
 }
 
-Method method_of(const Json& settings) {
+QuantMethod method_of(const Json& settings) {
   const Json method = settings["quant_method"];
   if (!method) {
     if (settings["producer"]["name"].text_or("") == "modelopt" || settings["quant_algo"]) {
-      return Method::ModelOpt;
+      return QuantMethod::ModelOpt;
     }
     // Checkpoints that are only sparse name no method.
-    if (settings["sparsity_config"]) return Method::CompressedTensors;
+    if (settings["sparsity_config"]) return QuantMethod::CompressedTensors;
     const bool is_bitsandbytes = settings.has("load_in_4bit") || settings.has("load_in_8bit");
     settings.refuse(ErrorCode::Unsupported,
                     fmt::format("the checkpoint is already quantized, by {}, so {}",
@@ -110,9 +110,9 @@ Method method_of(const Json& settings) {
   }
   require_readable(method, {"fp8", "fbgemm_fp8", "mxfp8", "mxfp4", "compressed-tensors", "modelopt",
                             "modelopt_fp4", "modelopt_mixed"});
-  if (method.text().starts_with("modelopt")) return Method::ModelOpt;
-  if (method.text() == "compressed-tensors") return Method::CompressedTensors;
-  return method.text() == "mxfp4" ? Method::Mxfp4 : Method::Fp8;
+  if (method.text().starts_with("modelopt")) return QuantMethod::ModelOpt;
+  if (method.text() == "compressed-tensors") return QuantMethod::CompressedTensors;
+  return method.text() == "mxfp4" ? QuantMethod::Mxfp4 : QuantMethod::Fp8;
 }
 
 }  // namespace
@@ -125,15 +125,15 @@ std::optional<SourceFormat> read_source_format(const ModelConfig& config) {
   if (settings.members().empty()) {
     file.replace_filename(kModelOptConfigName);
     if (!is_present(file)) return std::nullopt;
-    SourceFormat format = {Method::ModelOpt, file};
+    SourceFormat format = {QuantMethod::ModelOpt, file};
     read_model_opt(Json::read(file), format);
     return format;
   }
 
   SourceFormat format = {method_of(settings), file};
-  if (format.method == Method::CompressedTensors) read_compressed_tensors(settings, format);
-  if (format.method == Method::ModelOpt) read_model_opt(settings, format);
-  if (format.method == Method::Fp8) {
+  if (format.method == QuantMethod::CompressedTensors) read_compressed_tensors(settings, format);
+  if (format.method == QuantMethod::ModelOpt) read_model_opt(settings, format);
+  if (format.method == QuantMethod::Fp8) {
     const Json block = settings["weight_block_size"];
     format.blocks = {block                                        ? read_block(block)
                      : settings["quant_method"].text() == "mxfp8" ? kMicroscalingBlock

@@ -43,8 +43,8 @@ bool check_sentencepiece_steps(const Json& tokenizer) {
 
 /// Gemma 4's files have a tokenizer of their own in llama.cpp, which cuts a text at line ends.
 bool is_gemma4(const Vocabulary& vocabulary) {
-  const auto ends_turn = [](const Token& token) { return token.text == "<turn|>"; };
-  const auto crosses_line_end = [](const Token& token) {
+  const auto ends_turn = [](const TokenEntry& token) { return token.text == "<turn|>"; };
+  const auto crosses_line_end = [](const TokenEntry& token) {
     return contains(token.text, "\n") && token.text.find_first_not_of('\n') != std::string::npos;
   };
   return !vocabulary.normalization.adds_space &&
@@ -68,18 +68,18 @@ std::pair<std::string_view, std::string_view> halves_of(const Json& merge) {
 /// Finds the token that a merge makes. The tokens' texts must not change meanwhile.
 class MergeResults {
  public:
-  explicit MergeResults(std::vector<Token>& tokens) : by_text_(tokens.size()) {
-    for (Token& token : tokens) by_text_.emplace(token.text, &token);
+  explicit MergeResults(std::vector<TokenEntry>& tokens) : by_text_(tokens.size()) {
+    for (TokenEntry& token : tokens) by_text_.emplace(token.text, &token);
   }
 
   /// Null if there is none.
-  Token* find(std::string_view left, std::string_view right) {
+  TokenEntry* find(std::string_view left, std::string_view right) {
     const auto found = by_text_.find(joined_.assign(left).append(right));
     return found == by_text_.end() ? nullptr : found->second;
   }
 
  private:
-  std::unordered_map<std::string_view, Token*> by_text_;
+  std::unordered_map<std::string_view, TokenEntry*> by_text_;
   std::string joined_;
 };
 
@@ -88,12 +88,12 @@ class MergeResults {
 void read_merges(const Json& list, Vocabulary& vocabulary) {
   const std::vector<Json> merges = list.items();
   if (merges.empty()) list.refuse(ErrorCode::BadFile, "BPE needs merges");
-  for (Token& token : vocabulary.tokens) token.score = kLowestScore;
+  for (TokenEntry& token : vocabulary.tokens) token.score = kLowestScore;
   MergeResults results(vocabulary.tokens);
   float score = 0;
   for (const Json& merge : merges) {
     const auto [left, right] = halves_of(merge);
-    Token* made = results.find(left, right);
+    TokenEntry* made = results.find(left, right);
     if (made == nullptr) merge.refuse(ErrorCode::BadFile, "what this merge makes is not a token");
     made->score = std::max(made->score, --score);
     // No space is left in a text by the time that it is merged.
@@ -102,8 +102,8 @@ void read_merges(const Json& list, Vocabulary& vocabulary) {
   }
 }
 
-void mark_bytes_and_unknown(std::vector<Token>& tokens, std::string_view unknown) {
-  for (Token& token : tokens) {
+void mark_bytes_and_unknown(std::vector<TokenEntry>& tokens, std::string_view unknown) {
+  for (TokenEntry& token : tokens) {
     const std::string& text = token.text;
     if (text.size() == 6 && text.starts_with("<0x") && text.ends_with('>'))
       token.type = TokenType::Byte;

@@ -61,8 +61,8 @@ class Fields {
   std::string_view rest_;
 };
 
-Token read_piece(Fields piece) {
-  Token token = {"", TokenType::Normal};
+TokenEntry read_piece(Fields piece) {
+  TokenEntry token = {"", TokenType::Normal};
   while (piece.next()) {
     if (piece.id == 1) token.text = piece.bytes;
     if (piece.id == 2 && piece.bytes.size() == 4) token.score = number_at<float>(piece.bytes);

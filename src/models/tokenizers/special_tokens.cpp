@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <iterator>
 #include <optional>
 #include <string>
 
@@ -30,6 +31,10 @@ constexpr std::string_view kKnownStops[] = {"<|endoftext|>",
                                             "</s>",
                                             "[e~[",
                                             "<\uFF5Cend\u2581of\u2581sentence\uFF5C>"};
+
+/// GLM's chat template starts with this token, and its models end a turn by opening the next.
+constexpr std::string_view kGlmStart = "[gMASK]";
+constexpr std::string_view kGlmStops[] = {"<|user|>", "<|observation|>"};
 
 /// Gemma 4 marks its thoughts and tool calls with these. llama.cpp leaves control tokens out of a
 /// reply, and its parser must see them.
@@ -60,7 +65,7 @@ class SpecialTokens {
     const TokenId named_eos = named("eos", framing.adds_bos ? "</s>" : "");
     // llama.cpp appends no other token than its EOS.
     const TokenId eos = frame.after ? frame.after : named_eos;
-    const TokenId bos = frame.before ? frame.before : named("bos");
+    const TokenId bos = frame.before ? frame.before : named("bos", kGlmStart);
     if (!eos) {
       vocabulary_.warnings.emplace_back("the checkpoint names no end-of-text token (eos_token)");
     }
@@ -115,8 +120,8 @@ class SpecialTokens {
   [[nodiscard]] TokenId unknown() const {
     const Algorithm algorithm = vocabulary_.algorithm;
     if (algorithm != Algorithm::WordPiece && algorithm != Algorithm::Unigram) return named("unk");
-    const std::vector<Token>& tokens = vocabulary_.tokens;
-    const auto marked = std::ranges::find(tokens, TokenType::Unknown, &Token::type);
+    const std::vector<TokenEntry>& tokens = vocabulary_.tokens;
+    const auto marked = std::ranges::find(tokens, TokenType::Unknown, &TokenEntry::type);
     if (marked != tokens.end()) return static_cast<std::uint32_t>(marked - tokens.begin());
     if (const TokenId id = named("unk", "[UNK]")) return id;
     fail(ErrorCode::BadFile, "{}: the tokenizer needs a token for unknown text (unk_token)",
@@ -172,14 +177,19 @@ class SpecialTokens {
   /// Chat models often stop at more tokens than one, and GGUF has two more keys for them.
   void describe_other_stops(TokenId eos, TokenId named_eos) {
     const Json listed = files_.model_json_if_present("generation_config.json")["eos_token_id"];
-    std::vector<std::uint32_t> stops = ids_in(listed ? listed : files_.config["eos_token_id"]);
+    std::vector<std::uint32_t> stops;
+    for (const std::string_view text : kGlmStops) {
+      if (const TokenId id = id_of(text); id && id_of(kGlmStart)) stops.push_back(*id);
+    }
+    std::ranges::copy(ids_in(listed ? listed : files_.config["eos_token_id"]),
+                      std::back_inserter(stops));
     for (const TokenId id : {named_eos, id_of(files_.settings()["eot_token"])}) {
       if (id) stops.push_back(*id);
     }
     std::vector<std::string_view> free_keys = {"eom", "eot"};
     std::vector<TokenId> done = {eos};
     for (const std::uint32_t id : stops) {
-      const Token& token = vocabulary_.tokens[id];
+      const TokenEntry& token = vocabulary_.tokens[id];
       // An ordinary token here is a config's default, left from another vocabulary.
       const bool is_added =
           token.type == TokenType::Control || token.type == TokenType::UserDefined;
@@ -207,7 +217,7 @@ class SpecialTokens {
   /// In transformers, naming a token makes it special. A borrowed word or letter is left be.
   void make_special(TokenId id) {
     if (!id) return;
-    Token& token = vocabulary_.tokens[*id];
+    TokenEntry& token = vocabulary_.tokens[*id];
     const bool is_bracketed = (token.text.starts_with('<') && token.text.ends_with('>')) ||
                               (token.text.starts_with('[') && token.text.ends_with(']'));
     if (token.type == TokenType::Normal && is_bracketed) token.type = TokenType::Control;

@@ -123,7 +123,7 @@ bool merges_into_one(std::string_view word, const MergeRanks& ranks) {
 bool merges_reach_every_token(const Vocabulary& vocabulary) {
   MergeRanks ranks(vocabulary.merges.size());
   for (const std::string& merge : vocabulary.merges) ranks.emplace(merge, ranks.size());
-  return std::ranges::all_of(vocabulary.tokens, [&](const Token& token) {
+  return std::ranges::all_of(vocabulary.tokens, [&](const TokenEntry& token) {
     return token.type != TokenType::Normal || merges_into_one(token.text, ranks);
   });
 }

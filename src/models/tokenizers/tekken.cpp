@@ -52,10 +52,10 @@ std::array<std::string, 256> byte_spellings() {
   return spellings;
 }
 
-void list_merges(std::span<const Token> ranked, std::vector<std::string>& merges) {
+void list_merges(std::span<const TokenEntry> ranked, std::vector<std::string>& merges) {
   std::unordered_map<std::string_view, std::size_t> ranks(ranked.size());
-  for (const Token& token : ranked) ranks.emplace(token.text, ranks.size());
-  for (const Token& token : ranked) {
+  for (const TokenEntry& token : ranked) ranks.emplace(token.text, ranks.size());
+  for (const TokenEntry& token : ranked) {
     const std::string_view text = token.text;
     // The ranks of the two halves, and where they meet.
     std::vector<std::tuple<std::size_t, std::size_t, std::size_t>> ways;
@@ -93,7 +93,7 @@ void read_tekken(const Json& tekken, Vocabulary& vocabulary) {
       std::min(entries.size(), config["default_vocab_size"].count(specials) - specials);
   const std::array<std::string, 256> spellings = byte_spellings();
   for (std::size_t rank = 0; rank < used; ++rank) {
-    Token token = {"", TokenType::Normal};
+    TokenEntry token = {"", TokenType::Normal};
     for (const char byte : decode_base64(entries[rank]["token_bytes"])) {
       token.text += spellings[static_cast<std::uint8_t>(byte)];
     }

@@ -20,9 +20,9 @@ constexpr std::string_view kTokensKey = "tokenizer.ggml.tokens";
 constexpr std::string_view kNamedTemplate = "tokenizer.chat_template.";
 
 /// llama.cpp needs a different text for every row of the embedding, and reads each up to a NUL.
-TokenIds index_tokens(const std::filesystem::path& folder, std::vector<Token>& tokens) {
+TokenIds index_tokens(const std::filesystem::path& folder, std::vector<TokenEntry>& tokens) {
   TokenIds ids(tokens.size());
-  for (std::uint32_t id = 0; Token& token : tokens) {
+  for (std::uint32_t id = 0; TokenEntry& token : tokens) {
     if (token.text.empty() || token.text.find('\0') != std::string::npos) {
       token = {fmt::format("[PAD{}]", id), TokenType::Unused, kLowestScore};
     }
@@ -67,12 +67,12 @@ void check_character_map(const std::filesystem::path& folder, std::string_view m
 void describe_stripping(const TokenIds& ids, Vocabulary& vocabulary, GgufMetadata& metadata) {
   constexpr std::string_view kSpared[] = {"<unk>", "<s>", "<|endoftext|>"};
   const auto is_there = [&](std::string_view text) { return ids.contains(text); };
-  const auto strips_as_phi3 = [&](const Token& token) {
+  const auto strips_as_phi3 = [&](const TokenEntry& token) {
     const bool is_added = token.type == TokenType::Control || token.type == TokenType::UserDefined;
     return !is_added || token.text == "</s>" ||
            token.strips_right == (std::ranges::count(kSpared, token.text) == 0);
   };
-  const auto stripper = std::ranges::find(vocabulary.tokens, true, &Token::strips_right);
+  const auto stripper = std::ranges::find(vocabulary.tokens, true, &TokenEntry::strips_right);
   const bool can_strip = stripper != vocabulary.tokens.end() && is_there("</s>") &&
                          std::ranges::all_of(kSpared, is_there);
   const bool is_phi3 = can_strip && std::ranges::all_of(vocabulary.tokens, strips_as_phi3);
@@ -113,7 +113,7 @@ void describe_vocabulary(const Vocabulary& vocabulary, GgufMetadata& metadata) {
   std::vector<std::string_view> texts;
   std::vector<std::int32_t> types;
   std::vector<float> scores;
-  for (const Token& token : vocabulary.tokens) {
+  for (const TokenEntry& token : vocabulary.tokens) {
     texts.emplace_back(token.text);
     types.push_back(static_cast<std::int32_t>(token.type));
     scores.push_back(token.score);

@@ -20,7 +20,7 @@ bool looks_like_marker(std::string_view text) {
 
 }  // namespace
 
-void Vocabulary::put(std::size_t id, Token token, const std::filesystem::path& source) {
+void Vocabulary::put(std::size_t id, TokenEntry token, const std::filesystem::path& source) {
   if (id >= tokens.size()) {
     fail(ErrorCode::BadFile, "{} has more than the model's {} tokens, so it is not its tokenizer",
          source.string(), tokens.size());
@@ -40,7 +40,7 @@ void Vocabulary::add(std::size_t id, std::string_view text, const Json& flags) {
     warn_of_token("tokens with rules about their neighbours", text,
                   "are matched by llama.cpp without them");
   }
-  Token& entry = tokens[id];
+  TokenEntry& entry = tokens[id];
   entry.strips_right = is("rstrip");
   if (entry.type == TokenType::Unknown || entry.type == TokenType::Control) return;
 
@@ -92,7 +92,7 @@ bool prepends_space(const Json& metaspace) {
 }
 
 void read_tokens(const Json& vocab, Vocabulary& vocabulary) {
-  std::vector<Token>& tokens = vocabulary.tokens;
+  std::vector<TokenEntry>& tokens = vocabulary.tokens;
   const std::vector<Json::Member> members = vocab.members();
   if (members.empty()) vocab.refuse(ErrorCode::BadFile, "it must give each token's id");
   for (const auto& [text, id] : members) {
@@ -101,7 +101,7 @@ void read_tokens(const Json& vocab, Vocabulary& vocabulary) {
                                                 "this is not its tokenizer",
                                                 tokens.size()));
     }
-    Token& token = tokens[id.count()];
+    TokenEntry& token = tokens[id.count()];
     if (!token.text.empty()) id.refuse(ErrorCode::BadFile, "another token has that id too");
     token = {std::string(text), TokenType::Normal};
   }

@@ -20,7 +20,7 @@ inline constexpr float kLowestScore = -1e9F;
 /// How SentencePiece writes a space.
 inline constexpr std::string_view kSpaceMark = "\u2581";
 
-struct Token {
+struct TokenEntry {
   /// Empty for an id that the tokenizer does not use.
   std::string text;
   TokenType type = TokenType::Unused;
@@ -60,7 +60,7 @@ struct Vocabulary {
   explicit Vocabulary(std::size_t size) : tokens(size) {}
 
   /// By id.
-  std::vector<Token> tokens;
+  std::vector<TokenEntry> tokens;
   Algorithm algorithm = Algorithm::ByteLevel;
   Normalization normalization;
   /// Byte-level only: llama.cpp's name for the way that text is split.
@@ -70,7 +70,7 @@ struct Vocabulary {
   std::vector<std::string> warnings;
 
   /// Takes a token of the tokenizer's own list. `source` names that in messages.
-  void put(std::size_t id, Token token, const std::filesystem::path& source);
+  void put(std::size_t id, TokenEntry token, const std::filesystem::path& source);
   /// Takes a token that is matched whole in the text. `flags` has "special" and the like.
   void add(std::size_t id, std::string_view text, const Json& flags);
   /// Says "KIND, such as TOKEN, FATE" for the first token of each kind.
@@ -112,6 +112,6 @@ void read_fairseq_sentencepiece(const std::filesystem::path& path, Vocabulary& v
 
 /// Gives WordPiece's tokens as llama.cpp spells them: it marks those that start a word, and not
 /// those that go on with one.
-void mark_word_starts(std::vector<Token>& tokens);
+void mark_word_starts(std::vector<TokenEntry>& tokens);
 
 }  // namespace bitlathe

@@ -50,7 +50,7 @@ void read_word_piece(const Json& tokenizer, Vocabulary& vocabulary) {
   }
   read_tokens(model["vocab"], vocabulary);
   const std::string_view unknown = model["unk_token"].text_or("[UNK]");
-  const auto found = std::ranges::find(vocabulary.tokens, unknown, &Token::text);
+  const auto found = std::ranges::find(vocabulary.tokens, unknown, &TokenEntry::text);
   if (found != vocabulary.tokens.end()) found->type = TokenType::Unknown;
   read_added_tokens(tokenizer, vocabulary);
 }
@@ -69,8 +69,8 @@ void read_word_list(std::string_view lines, Vocabulary& vocabulary) {
   }
 }
 
-void mark_word_starts(std::vector<Token>& tokens) {
-  for (Token& token : tokens) {
+void mark_word_starts(std::vector<TokenEntry>& tokens) {
+  for (TokenEntry& token : tokens) {
     if (token.type != TokenType::Normal) continue;
     if (!token.text.starts_with(kContinuation) || token.text == kContinuation) {
       token.text.insert(0, kSpaceMark);
