@@ -1,39 +1,43 @@
 """Language models for the benchmarks, and stock llama.cpp as rival and judge."""
 
 import json
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from statistics import geometric_mean
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import llama_cpp
+import numpy as np
 
-from bench.support import BITLATHE, CACHE, THREADS, Options, cached, call, print_table
+from bench.support import (
+    BITLATHE,
+    CACHE,
+    THREADS,
+    Cost,
+    Options,
+    best_seconds,
+    cached,
+    call,
+    cost_of,
+    digest,
+    print_table,
+    remembered,
+    this_build,
+)
 
 MODELS = {
+    "SmolLM2-1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "SmolLM2-360M": "HuggingFaceTB/SmolLM2-360M-Instruct",
     "GPT-2": "openai-community/gpt2",
     "GPT-2-medium": "openai-community/gpt2-medium",
 }
-JUDGED_MODELS = ("SmolLM2-135M", "GPT-2")
+LARGE, SMALL = "SmolLM2-1.7B", "SmolLM2-135M"
+TEXTS = ("evaluation", "novel")
 CHUNK_TOKENS = 512
-CALIBRATION_CHUNKS = 32
+CALIBRATION_TOKENS = 16384
 EVALUATION_CHUNKS = 8
-RUN_FLAGS = ("-c", CHUNK_TOKENS, "-b", CHUNK_TOKENS)
-# Small models gain little from threads, so the judge has one and rows are judged side by side.
-JUDGE = (
-    "env",
-    "OMP_NUM_THREADS=1",
-    "MKL_NUM_THREADS=1",
-    "llama-perplexity",
-    "--no-warmup",
-    "-t",
-    1,
-)
 
 
 def float_model(name: str) -> Path:
@@ -45,30 +49,30 @@ def float_model(name: str) -> Path:
     )
 
 
-def run_imatrix(name: str, options: Options, output: Path) -> None:
-    text = options.data_file("text/calibration.txt")
-    inputs = ("-m", float_model(name), "-f", text, "--chunks", CALIBRATION_CHUNKS)
-    # With idle OpenMP threads asleep it is half again as fast.
-    call(
-        "env",
-        "KMP_BLOCKTIME=0",
-        "llama-imatrix",
-        *inputs,
-        "-o",
-        output,
-        "--no-ppl",
-        "-t",
-        THREADS,
-        *RUN_FLAGS,
-    )
+@contextmanager
+def scratch_model() -> Iterator[Path]:
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=CACHE) as folder:
+        yield Path(folder) / "model.gguf"
+
+
+def imatrix_cost(name: str, options: Options) -> Cost:
+    """Of llama-imatrix, whose file is left in the cache."""
+
+    def measure() -> Cost:
+        flags = ["-m", float_model(name), "-f", options.data_file("text/calibration.txt")]
+        flags += ["-o", CACHE / f"{name}-imatrix.gguf", "--no-ppl"]
+        sizes = ("--chunks", CALIBRATION_TOKENS // CHUNK_TOKENS, "-c", CHUNK_TOKENS)
+        sizes += ("-b", CHUNK_TOKENS, "-t", THREADS)
+        # With idle OpenMP threads asleep it is half again as fast.
+        return cost_of("env", "KMP_BLOCKTIME=0", "llama-imatrix", *flags, *sizes)
+
+    return Cost(*remembered(f"{name}-imatrix", measure))
 
 
 def stock_imatrix(name: str, options: Options) -> Path:
-    return cached(f"{name}-imatrix.gguf", lambda path: run_imatrix(name, options, path))
-
-
-def imatrix_flags(imatrix: Path | None) -> tuple[object, ...]:
-    return ("--imatrix", imatrix) if imatrix else ()
+    imatrix_cost(name, options)
+    return CACHE / f"{name}-imatrix.gguf"
 
 
 def stock_quantize(model: Path, output: Path, preset: str, imatrix: Path | None) -> None:
@@ -76,57 +80,80 @@ def stock_quantize(model: Path, output: Path, preset: str, imatrix: Path | None)
     llama_cpp.quantize(model, output, preset, imatrix, THREADS)
 
 
-@contextmanager
-def scratch_model() -> Iterator[Path]:
-    with TemporaryDirectory(dir=CACHE) as folder:
-        yield Path(folder) / "model.gguf"
+def predictions(model: Path, text: str, options: Options) -> Any:
+    words = options.data_file(f"text/{text}.txt").read_text()
+    return llama_cpp.predictions(model, words, EVALUATION_CHUNKS, CHUNK_TOKENS, THREADS)
+
+
+def judge(name: str, quantized: Path, options: Options) -> dict[str, float]:
+    """For each text, the mean KL divergence from the float model, by the kernels that users run."""
+
+    def divergence(text: str) -> float:
+        original = cached(
+            f"{name}-{text}.npy",
+            lambda path: np.save(path, predictions(float_model(name), text, options)),
+        )
+        found = predictions(quantized, text, options)
+        return float(llama_cpp.divergences(np.load(original), found).mean())
+
+    key = f"{name}-file-{digest(quantized)}"
+    return dict(remembered(key, lambda: {text: divergence(text) for text in TEXTS}))
 
 
 class Result(NamedTuple):
     size: int
-    divergence: float
+    divergences: dict[str, float]
+    seconds: float
+    peak_bytes: int = 0
+    # The KL divergence that the command itself reported, if any.
+    reported: float | None = None
+
+
+def stock_result(name: str, preset: str, imatrix: Path | None, options: Options) -> Result:
+    key = f"{name}-{preset}-{'imatrix' if imatrix else 'plain'}"
+
+    def measure() -> Result:
+        model, output = float_model(name), CACHE / f"{key}.gguf"
+        seconds = best_seconds(lambda: stock_quantize(model, output, preset, imatrix), 1)
+        return Result(output.stat().st_size, judge(name, output, options), seconds)
+
+    return Result(*remembered(key, measure))
+
+
+def our_result(name: str, flags: dict[str, object], options: Options) -> Result:
+    def measure() -> Result:
+        with scratch_model() as output:
+            words = (word for flag, value in flags.items() for word in (f"--{flag}", value))
+            command = (BITLATHE, "quantize", float_model(name), "-o", output, "--json", *words)
+            seconds, peak, printed = cost_of(*command, "--quiet", "--threads", THREADS)
+            reported = json.loads(printed[printed.index("{") :]).get("kl_divergence")
+            return Result(
+                output.stat().st_size, judge(name, output, options), seconds, peak, reported
+            )
+
+    settings = "-".join(Path(str(value)).name.replace(":", "") for value in flags.values())
+    return Result(*remembered(f"{name}-{settings}-{this_build()}", measure))
+
+
+def calibration_flags(options: Options) -> dict[str, object]:
+    return {"calibration": options.data_file("text/calibration.txt"), "tokens": CALIBRATION_TOKENS}
 
 
 class Comparison(NamedTuple):
-    label: str
+    model: str
+    preset: str
     stock: Result
     ours: Result
 
 
-def judge(name: str, quantized: Path, text: str, options: Options) -> Result:
-    """Mean KL divergence from the float model, by llama-perplexity."""
-    inputs = ("-f", options.data_file(f"text/{text}.txt"), "--chunks", EVALUATION_CHUNKS)
-    perplexity = (*JUDGE, *inputs, *RUN_FLAGS, "--kl-divergence-base")
-    logits = cached(
-        f"{name}-{text}.logits", lambda path: call(*perplexity, path, "-m", float_model(name))
-    )
-    # On a busy machine it can exit before its logging thread has printed the result.
-    runs = (call(*perplexity, logits, "--kl-divergence", "-m", quantized) for _ in range(5))
-    divergence = next(d for run in runs for d in re.findall(r"Mean\s+KLD:\s+(\S+)", run.stdout))
-    return Result(quantized.stat().st_size, float(divergence))
-
-
-def stock_result(
-    name: str, preset: str, imatrix: Path | None, text: str, options: Options
-) -> Result:
-    def measure(path: Path) -> None:
-        with scratch_model() as model:
-            stock_quantize(float_model(name), model, preset, imatrix)
-            path.write_text(json.dumps(judge(name, model, text, options)))
-
-    kind = "imatrix" if imatrix else "plain"
-    return Result(*json.loads(cached(f"{name}-{preset}-{kind}-{text}.json", measure).read_text()))
-
-
 def print_comparisons(title: str, comparisons: Iterable[Comparison]) -> None:
-    def rows() -> Iterator[list[str]]:
-        ratios = []
-        for label, stock, ours in comparisons:
-            ratios.append(ours.divergence / stock.divergence)
-            sizes = [f"{result.size / 1e6:.2f}" for result in (stock, ours)]
-            divergences = [f"{result.divergence:.4f}" for result in (stock, ours)]
-            yield [label, *sizes, *divergences, f"{ratios[-1]:.2f}"]
-        if ratios:
-            yield ["geometric mean", *[""] * 4, f"{geometric_mean(ratios):.2f}"]
+    def row(model: str, preset: str, stock: Result, ours: Result) -> list[str]:
+        cells = [model, preset, *(f"{result.size / 1e6:.2f}" for result in (stock, ours))]
+        for text in TEXTS:
+            theirs, own = stock.divergences[text], ours.divergences[text]
+            cells += [f"{theirs:.4f}", f"{own:.4f} ({own / theirs:.2f}x)"]
+        return [*cells, f"{ours.reported:.4f}" if ours.reported else ""]
 
-    print_table([title, "stock MB", "our MB", "stock KL", "our KL", "ratio"], rows())
+    header = [title, "preset", "stock MB", "our MB"]
+    header += [f"{side}, {text}" for text in TEXTS for side in ("stock", "ours")]
+    print_table([*header, "reported"], (row(*comparison) for comparison in comparisons))

@@ -1,6 +1,8 @@
 """What the benchmarks share: paths, running and timing programs, and printing tables."""
 
 import fcntl
+import hashlib
+import json
 import os
 import re
 import subprocess
@@ -9,11 +11,12 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / "build" / "release"
 BITLATHE = BUILD / "bitlathe"
-# Models and rivals' results that are slow to make and do not depend on our code.
+# Models and results that are slow to make. Ours are kept by the digest of the build that made them.
 CACHE = ROOT / "build" / "bench"
 THREADS = len(os.sched_getaffinity(0))
 
@@ -56,6 +59,24 @@ def cached(name: str, make: Callable[[Path], object]) -> Path:
     return path
 
 
+def remembered(name: str, measure: Callable[[], object]) -> Any:
+    """A result that JSON can hold, measured once. So a benchmark that was stopped goes on by row."""
+    path = cached(f"{name}.json", lambda path: path.write_text(json.dumps(measure())))
+    return json.loads(path.read_text())
+
+
+def digest(*files: Path) -> str:
+    hashed = hashlib.sha256()
+    for path in files:
+        with path.open("rb") as file:
+            hashed.update(hashlib.file_digest(file, "sha256").digest())
+    return hashed.hexdigest()[:12]
+
+
+def this_build() -> str:
+    return digest(BITLATHE, BUILD / "libbitlathe-llama.so")
+
+
 def best_seconds(work: Callable[[], object], repeats: int) -> float:
     """The shortest of several runs: other load on the machine only ever adds time."""
     times = []
@@ -75,12 +96,25 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     print()
 
 
-def peak_bytes(*command: object) -> int:
-    """A program's peak resident memory, mapped pages included."""
+class Cost(NamedTuple):
+    seconds: float
+    # Resident memory, mapped pages included.
+    peak_bytes: int
+    printed: str = ""
+
+
+def cost_of(*command: object) -> Cost:
     # From a fresh interpreter of about 10 MB: a child's peak starts at its parent's size.
     script = (
-        "import resource, subprocess, sys;"
-        "subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL);"
-        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+        "import resource, subprocess, sys, time;"
+        "start = time.perf_counter();"
+        "subprocess.run(sys.argv[1:], check=True, stdout=sys.stderr);"
+        "print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
     )
-    return 1024 * int(call(sys.executable, "-S", "-c", script, *command).stdout)
+    result = call(sys.executable, "-S", "-c", script, *command)
+    seconds, kibibytes = result.stdout.split()
+    return Cost(float(seconds), 1024 * int(kibibytes), result.stderr)
+
+
+def peak_bytes(*command: object) -> int:
+    return cost_of(*command).peak_bytes

@@ -85,6 +85,7 @@ def write_llama_gguf(
     heads=4,
     kv_heads=2,
     experts=0,
+    vocabulary=0,
     tied=False,
     fused=False,
     dtype="f16",
@@ -98,9 +99,11 @@ def write_llama_gguf(
     """Writes a model that llama.cpp runs, and returns its path (the first part's, if split).
 
     `dtype` is any type that the gguf package encodes. `edit` is given the dict of f32 arrays, to
-    change before they are written. `settings` are further keys of the architecture.
+    change before they are written. `settings` are further keys of the architecture. Tokens that no
+    text gives fill the `vocabulary`.
     """
     tokens, merges = _vocabulary()
+    tokens = tokens + [f"spare{i}" for i in range(len(tokens), vocabulary)]
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=tensors_per_part)
     if alignment:
         writer.add_custom_alignment(alignment)

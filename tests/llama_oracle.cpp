@@ -2,11 +2,11 @@
 //
 //   llama_oracle tokenize MODEL                       text in, i32 ids out
 //   llama_oracle logits MODEL                         i32 ids in, f32 logits after each out
-//   llama_oracle predict MODEL LENGTH THREADS         chunks of ids in, their second halves' logits out
-//   llama_oracle embeddings MODEL                     i32 ids in, f32 pooled vector or scores out
-//   llama_oracle image MODEL PROJECTOR WIDTH HEIGHT   RGB bytes in, an i32 width and f32 rows out
-//   llama_oracle quantize MODEL OUTPUT FILE_TYPE THREADS IMATRIX
-//   llama_oracle serve PORT                           a CPU on loopback, by ggml's RPC back end
+//   llama_oracle predict MODEL LENGTH THREADS         chunks of ids in, their second halves' logits
+//   out llama_oracle embeddings MODEL                     i32 ids in, f32 pooled vector or scores
+//   out llama_oracle image MODEL PROJECTOR WIDTH HEIGHT   RGB bytes in, an i32 width and f32 rows
+//   out llama_oracle quantize MODEL OUTPUT FILE_TYPE THREADS IMATRIX llama_oracle serve PORT a CPU
+//   on loopback, by ggml's RPC back end
 //
 // For `quantize`, an empty OUTPUT makes a dry run, and IMATRIX is a GGUF file or empty.
 #include <ggml-cpp.h>

@@ -36,7 +36,9 @@ def test_a_device_loses_as_little_as_the_cpu(bitlathe, device, text, tmp_path, e
     )
     assert there == pytest.approx(here, rel=0.2)
     compared = [
-        bitlathe("compare", model, tmp_path / "q.gguf", "--data", text, *flags[2:4], "--device", name)
+        bitlathe(
+            "compare", model, tmp_path / "q.gguf", "--data", text, *flags[2:4], "--device", name
+        )
         for name in ("cpu", device)
     ]
     assert compared[1]["kl_divergence"] == pytest.approx(compared[0]["kl_divergence"], rel=0.02)
@@ -66,7 +68,9 @@ def test_a_device_that_is_not_there_is_named_with_those_that_are(bitlathe, text,
 
 def test_two_ray_workers_of_which_one_is_killed_give_the_same_file(bitlathe, text, tmp_path):
     model = write_llama_gguf(tmp_path / "m.gguf", width=64, hidden=1024, layers=12)
-    bitlathe("quantize", model, "-o", tmp_path / "here.gguf", "--calibration", text, "--tokens", 2048)
+    bitlathe(
+        "quantize", model, "-o", tmp_path / "here.gguf", "--calibration", text, "--tokens", 2048
+    )
     command = [sys.executable, ROOT / "tests/ray_cluster.py", "m.gguf", "there.gguf", text, "2048"]
     environment = os.environ | {"PYTHONPATH": f"{BUILD / 'python'}:{ROOT / 'examples'}"}
     printed = subprocess.check_output(
@@ -104,7 +108,8 @@ def test_parts_may_be_repeated_or_lost(bitlathe, text, tmp_path, chosen):
 
 def test_a_worker_with_other_files_is_refused(text, tmp_path):
     model, other = (
-        write_llama_gguf(tmp_path / f"{seed}.gguf", width=64, hidden=64, seed=seed) for seed in (0, 1)
+        write_llama_gguf(tmp_path / f"{seed}.gguf", width=64, hidden=64, seed=seed)
+        for seed in (0, 1)
     )
     output, context = tmp_path / "q.gguf", package._core.Context(1, 0)
     for seen, words in [

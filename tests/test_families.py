@@ -52,7 +52,7 @@ def check_layer_runner(bitlathe, model, out):
         model(torch.tensor([llama_cpp.token_ids(out, text.read_text())[:48]]))
     sums = {tensor.name: tensor.data.ravel() for tensor in gguf.GGUFReader(imatrix).tensors}
     found = sums.get("output.weight.in_sum2", sums.get("token_embd.weight.in_sum2"))
-    assert relative_error(found, seen[0][0].square().sum(0).numpy()) < 0.02
+    assert relative_error(found[None], seen[0][0].square().sum(0, keepdim=True).numpy()) < 0.02
 
 
 def check_quantizing(bitlathe, folder, out, ids, expected):

@@ -8,9 +8,9 @@
 #include <string>
 #include <vector>
 
+#include "bitlathe/cluster.h"
 #include "bitlathe/context.h"
 #include "bitlathe/report.h"
-#include "bitlathe/cluster.h"
 
 namespace bitlathe {
 

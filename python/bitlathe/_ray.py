@@ -20,7 +20,9 @@ def ray_cluster(do_part: Callable[[str, int], None]) -> _core.Cluster:
             message = "ray=True found no cluster; start one with `ray start --head`, or ray.init()"
             raise Error(message, "InvalidArgument") from None
 
-    nodes = [n["Resources"] for n in ray.nodes() if n["Alive"] and n["Resources"].get("CPU", 0) >= 1]
+    nodes = [
+        n["Resources"] for n in ray.nodes() if n["Alive"] and n["Resources"].get("CPU", 0) >= 1
+    ]
     gpus = any(node.get("GPU", 0) >= 1 for node in nodes)
     shares = [(node["CPU"], int(node.get("GPU", 0)) if gpus else 1) for node in nodes]
     # So that a part can go to any worker, it asks for no more cores than the smallest has.

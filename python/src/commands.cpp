@@ -5,8 +5,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "bindings.h"
 #include <nanobind/stl/function.h>
+#include "bindings.h"
 
 namespace bitlathe::python {
 namespace {

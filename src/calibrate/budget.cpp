@@ -87,7 +87,8 @@ void Budget::add_pass(const LlamaGraph& graph, std::size_t runs, const Watched& 
 void Budget::add_probes(const Probes& probes) {
   const std::vector<Stage>& stages = probes.graph().stages();
   for (std::size_t i = 0; i < stages.size(); ++i)
-    moments_.push_back({model_.weight_bytes(stages[i]) + probes.needs(i).fixed, probes.needs(i).each});
+    moments_.push_back(
+        {model_.weight_bytes(stages[i]) + probes.needs(i).fixed, probes.needs(i).each});
 }
 
 void Budget::add_comparison(const LlamaGraph& graph, std::size_t runs) {
@@ -108,11 +109,11 @@ void Budget::add_writing() { moments_.push_back({least_writing_bytes(model_)}); 
 std::size_t Budget::peak(const Resources& resources) const {
   std::size_t most = 0;
   for (const Moment& moment : moments_) {
-    most = std::max(most, moment.fixed +
-                              moment.per_runner * std::min(resources.runners, moment.most_workers) +
-                              moment.per_rounder * std::min(resources.rounders, moment.most_workers) +
-                              (resources.state_folder.empty() ? moment.states : 0) +
-                              (resources.row_folder.empty() ? moment.rows : 0));
+    most = std::max(
+        most, moment.fixed + moment.per_runner * std::min(resources.runners, moment.most_workers) +
+                  moment.per_rounder * std::min(resources.rounders, moment.most_workers) +
+                  (resources.state_folder.empty() ? moment.states : 0) +
+                  (resources.row_folder.empty() ? moment.rows : 0));
   }
   return base_ + most;
 }

@@ -8,9 +8,9 @@
 #include <string_view>
 #include <vector>
 
+#include <algorithm>
 #include "calibrate/probe.h"
 #include "calibrate/site_inputs.h"
-#include <algorithm>
 
 namespace bitlathe {
 
@@ -39,7 +39,9 @@ class Budget {
   [[nodiscard]] std::size_t disk(const Resources& resources) const;
   /// What the program holds throughout.
   [[nodiscard]] std::size_t base() const { return base_; }
-  [[nodiscard]] std::size_t left_of(std::size_t limit) const { return limit - std::min(limit, base_); }
+  [[nodiscard]] std::size_t left_of(std::size_t limit) const {
+    return limit - std::min(limit, base_);
+  }
 
  private:
   struct Moment {

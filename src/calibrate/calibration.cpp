@@ -65,8 +65,9 @@ double seconds_for(const RunnableModel& model, const LlamaGraph& graph, const Wa
   }
   const auto chunks = static_cast<double>(
       extent.chunks + (workload.measures_costs ? measuring_chunks(extent.chunks) : 0));
-  const double probe = (Probes::kMostStreams + 8) *
-                       std::min(1.0, Probes::kMostTokens / static_cast<double>(extent.chunk_tokens));
+  const double probe =
+      (Probes::kMostStreams + 8) *
+      std::min(1.0, Probes::kMostTokens / static_cast<double>(extent.chunk_tokens));
   const double runs =
       chunks + 2 * kStockSlowness * static_cast<double>(extent.held_out) +
       probe * (int{workload.measures_costs} + int{workload.locates_loss}) +
@@ -143,14 +144,15 @@ Calibration start_calibration(const GgufModel& stored, const CalibrationRecipe& 
   if (source != nullptr && !source->has_own_text()) {
     prepare();
   } else {
-    run.text = {load_chunks(*run.work, "text", length), load_chunks(*run.work, "held-out", length), {}};
+    run.text = {
+        load_chunks(*run.work, "text", length), load_chunks(*run.work, "held-out", length), {}};
   }
   const bool writes_text = run.text.chunks.empty() || run.text.held_out.empty();
   if (writes_text && source == nullptr)
     fail(ErrorCode::Io, "the text is missing from {}", run.work->path().string());
-  const Extent extent = {
-      length, writes_text ? divide_up(source->tokens(), length) : run.text.chunks.size(),
-      writes_text ? held_out : run.text.held_out.size(), writes_text};
+  const Extent extent = {length,
+                         writes_text ? divide_up(source->tokens(), length) : run.text.chunks.size(),
+                         writes_text ? held_out : run.text.held_out.size(), writes_text};
 
   // Any text has the graphs of the real one.
   const TextChunks sample = {std::vector<Token>(length)};
@@ -162,27 +164,30 @@ Calibration start_calibration(const GgufModel& stored, const CalibrationRecipe& 
     const Probes probes(model, sample.front());
     budget.add_probes(probes);
     if (workload.measures_costs)
-      budget.add_pass(*graph, measuring_chunks(extent.chunks), watched, Hessian::Form::Full, &probes);
+      budget.add_pass(*graph, measuring_chunks(extent.chunks), watched, Hessian::Form::Full,
+                      &probes);
   }
   if (writes_text) budget.add_writing();
   run.resources = budget.share_out(run.memory_limit, run.work->path());
   if (source == nullptr) return run;
 
   const std::size_t writing =
-      writes_text ? budget.base() + most_writing_bytes(model, source->tokens() + held_out * length) : 0;
+      writes_text ? budget.base() + most_writing_bytes(model, source->tokens() + held_out * length)
+                  : 0;
   // The rounded tensors are on disk twice, for a while.
   report_notice(
       context,
       fmt::format(
-          "calibrating on {} tokens: about {} of memory, {} of disk and {}{}; if it is interrupted, "
+          "calibrating on {} tokens: about {} of memory, {} of disk and {}{}; if it is "
+          "interrupted, "
           "the same command goes on from where it was",
           extent.chunks * length,
           megabytes(std::max(budget.peak(run.resources), std::min(writing, run.memory_limit))),
           megabytes(2 * workload.output_bytes + budget.disk(run.resources)),
           duration_text(seconds_for(model, *graph, watched, extent, workload)),
-          model.llama().is_on_cpu()
-              ? ""
-              : fmt::format(" at the CPU's speed, though it runs on {}", model.llama().device_name())));
+          model.llama().is_on_cpu() ? ""
+                                    : fmt::format(" at the CPU's speed, though it runs on {}",
+                                                  model.llama().device_name())));
   if (writes_text) {
     prepare();
     share_text(run);

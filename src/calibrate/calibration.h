@@ -35,8 +35,8 @@ TextSource read_text_source(const CalibrationRecipe& recipe, const GgufModel& mo
 /// Of the header and of every tensor's bytes, which must be finite.
 std::uint64_t model_checksum(const GgufModel& model, const Context& context);
 
-/// Says what the work will need, before any of it is done. Without a `source`, the text is that which
-/// share_text has put in the work folder.
+/// Says what the work will need, before any of it is done. Without a `source`, the text is that
+/// which share_text has put in the work folder.
 Calibration start_calibration(const GgufModel& model, const CalibrationRecipe& recipe,
                               const TextSource* source, const Workload& workload,
                               std::shared_ptr<WorkFolder> work, const Context& context);

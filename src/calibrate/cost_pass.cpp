@@ -56,8 +56,9 @@ class CostPass {
     for (std::size_t stage = 0; stage < watched.size(); ++stage) {
       report_progress(model.context(), {"measuring layers", stage, watched.size()});
       const StageWeights weights = model.load(*graph, stage);
-      const std::vector<Probes::Change> changes = round_stage(
-          graph->stages()[stage], gather_inputs(runner, weights, watched[stage], Hessian::Form::Full));
+      const std::vector<Probes::Change> changes =
+          round_stage(graph->stages()[stage],
+                      gather_inputs(runner, weights, watched[stage], Hessian::Form::Full));
       release_freed_memory();
       probes.advance(weights, changes, calibration_.resources.runners);
     }
@@ -92,7 +93,8 @@ class CostPass {
         const StoredTensor& source = *jobs[i].tensor->source;
         const std::size_t tensor = index_of_.at(source.name);
         for (std::size_t type = 0; type < candidates_[tensor].size(); ++type) {
-          if (safe_type(candidates_[tensor][type]->dtype, *inputs) != candidates_[tensor][type]->dtype)
+          if (safe_type(candidates_[tensor][type]->dtype, *inputs) !=
+              candidates_[tensor][type]->dtype)
             results[i].loss_ratios[type] = kLostDivergence / kLeastDivergence;
         }
         add(tensor, in_memory(source, kProbeType, std::move(results[i].bytes)),

@@ -13,8 +13,8 @@ namespace bitlathe {
 using Candidates = std::vector<std::vector<const Codec*>>;
 using Costs = std::vector<std::vector<double>>;
 
-/// One pass through the model. The result is saved in the work folder, and taken from there if it is
-/// there already.
+/// One pass through the model. The result is saved in the work folder, and taken from there if it
+/// is there already.
 Costs measure_costs(const Plan& plan, const Candidates& candidates, const Calibration& calibration);
 
 }  // namespace bitlathe

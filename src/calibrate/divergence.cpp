@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "core/fail.h"
+#include "core/memory.h"
 #include "core/parallel.h"
 #include "report/fields.h"
-#include "core/memory.h"
 
 namespace bitlathe {
 namespace {

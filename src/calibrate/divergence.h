@@ -17,8 +17,8 @@ inline std::size_t scored_outputs(std::size_t chunk_tokens) {
   return chunk_tokens - chunk_tokens / 2;
 }
 
-/// Runs both models on each chunk with the kernels that llama.cpp's users run, and scores its second
-/// half, as llama-perplexity does.
+/// Runs both models on each chunk with the kernels that llama.cpp's users run, and scores its
+/// second half, as llama-perplexity does.
 Record compare_predictions(const RunnableModel& original, const RunnableModel& quantized,
                            const TextChunks& text, const Resources& resources);
 

@@ -11,8 +11,8 @@
 #include <string_view>
 #include <vector>
 
-#include "calibrate/rounding_pass.h"
 #include "bitlathe/cluster.h"
+#include "calibrate/rounding_pass.h"
 
 namespace bitlathe {
 

@@ -2,8 +2,8 @@
 //
 // A short text goes through the model a layer at a time. For each changed tensor, a stream branches
 // off from it, and goes on beside it. At the end, each stream's logits give a KL divergence. Too
-// many streams would take too long, so neighbours that have been through a layer or more are merged:
-// their errors are added, and they share the final figure as the sizes of those errors do.
+// many streams would take too long, so neighbours that have been through a layer or more are
+// merged: their errors are added, and they share the final figure as the sizes of those errors do.
 #pragma once
 
 #include <cstddef>

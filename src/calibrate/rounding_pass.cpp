@@ -90,7 +90,8 @@ void start_from_saved_states(LayerRunner& runner, std::size_t latest, const Work
     std::size_t whole = 0;
     while (whole < runner.runs() && work.has(state_piece(stage, whole))) ++whole;
     if (whole < runner.runs()) continue;
-    runner.skip_to(stage, [&](std::size_t run) { return work.require<std::byte>(state_piece(stage, run)); });
+    runner.skip_to(
+        stage, [&](std::size_t run) { return work.require<std::byte>(state_piece(stage, run)); });
     return;
   }
 }
@@ -131,11 +132,13 @@ void run_pass(const Plan& plan, const TensorIndices& tensors, const LlamaGraph& 
     if (std::chrono::steady_clock::now() - last_saved > kSavingInterval) {
       for (std::size_t run = 0; run < runner.runs(); ++run)
         work.save(state_piece(stage, run), runner.state(run));
-      for (std::size_t run = 0; run < runner.runs(); ++run) work.remove(state_piece(saved_stage, run));
+      for (std::size_t run = 0; run < runner.runs(); ++run)
+        work.remove(state_piece(saved_stage, run));
       saved_stage = stage;
       last_saved = std::chrono::steady_clock::now();
     }
-    auto sites = gather_inputs(runner, model.load(graph, stage), watched[stage], Hessian::Form::Full);
+    auto sites =
+        gather_inputs(runner, model.load(graph, stage), watched[stage], Hessian::Form::Full);
     for (std::unique_ptr<SiteInputs>& inputs : sites) {
       release_freed_memory();
       round_and_save(*std::exchange(inputs, nullptr), plan, tensors, calibration);
@@ -144,7 +147,8 @@ void run_pass(const Plan& plan, const TensorIndices& tensors, const LlamaGraph& 
   }
 }
 
-void apply_note(const RoundingNote& note, PlannedTensor& tensor, std::vector<std::string>& warnings) {
+void apply_note(const RoundingNote& note, PlannedTensor& tensor,
+                std::vector<std::string>& warnings) {
   using enum FeedbackFactor::Quality;
   if (note.quality != Full) {
     warnings.push_back(
@@ -157,7 +161,8 @@ void apply_note(const RoundingNote& note, PlannedTensor& tensor, std::vector<std
   warnings.push_back(fmt::format(
       "32 inputs of \"{}\" add up to {:.0f}, and for {} llama.cpp keeps that sum in f16; it is {} "
       "instead",
-      tensor.source->name, note.largest_block_sum, dtype_name(tensor.dtype), dtype_name(note.dtype)));
+      tensor.source->name, note.largest_block_sum, dtype_name(tensor.dtype),
+      dtype_name(note.dtype)));
   tensor.dtype = note.dtype;
 }
 
@@ -171,7 +176,8 @@ std::vector<std::string> rounded_names(const Plan& plan) {
   return names;
 }
 
-void save_states(const Calibration& calibration, Interval chunks, std::span<const std::size_t> stages) {
+void save_states(const Calibration& calibration, Interval chunks,
+                 std::span<const std::size_t> stages) {
   const auto graph = trace_text(calibration, chunks);
   LayerRunner runner(*calibration.model, *graph, chunks.end - chunks.first, calibration.resources);
   for (const std::size_t stage : stages) {

@@ -22,7 +22,8 @@ struct Interval {
 };
 
 /// Takes some chunks through the model, and saves their states before each of `stages`.
-void save_states(const Calibration& calibration, Interval chunks, std::span<const std::size_t> stages);
+void save_states(const Calibration& calibration, Interval chunks,
+                 std::span<const std::size_t> stages);
 
 /// Rounds the tensors of some stages, starting from the last states that were saved before them.
 void round_stages(const Plan& plan, const Calibration& calibration, Interval stages);

@@ -37,7 +37,8 @@ std::size_t RunnableModel::chunk_tokens(std::size_t wanted) const {
   const std::size_t longest = std::max<std::size_t>(llama_->longest_text(), 8);
   if (wanted > longest) {
     fail(ErrorCode::InvalidArgument,
-         "--context {} is longer than this model was trained for; give at most {}", wanted, longest);
+         "--context {} is longer than this model was trained for; give at most {}", wanted,
+         longest);
   }
   return wanted != 0 ? wanted : std::min(longest, kDefaultChunkTokens);
 }

@@ -186,12 +186,12 @@ void Coverage::add(const Coverage& other) {
 }
 
 Record Coverage::fields() const {
-  return {count_field("expert_matrices", experts != 0 ? "expert matrices" : "", experts),
-          count_field("expert_matrices_reached", experts != 0 ? "  reached" : "", experts_reached),
-          count_field("expert_matrices_borrowing",
-                      experts_borrowing != 0 ? "  borrowing from their layer" : "",
-                      experts_borrowing),
-          count_field("skipped_inputs", "", skipped_inputs)};
+  return {
+      count_field("expert_matrices", experts != 0 ? "expert matrices" : "", experts),
+      count_field("expert_matrices_reached", experts != 0 ? "  reached" : "", experts_reached),
+      count_field("expert_matrices_borrowing",
+                  experts_borrowing != 0 ? "  borrowing from their layer" : "", experts_borrowing),
+      count_field("skipped_inputs", "", skipped_inputs)};
 }
 
 void Coverage::warn(std::vector<std::string>& warnings) const {

@@ -3,14 +3,14 @@
 #include <algorithm>
 #include <cmath>
 
+#include <mutex>
+#include <optional>
 #include "bitlathe/error_measures.h"
 #include "core/parallel.h"
 #include "engine/execute.h"
 #include "engine/strips.h"
 #include "models/roles.h"
 #include "rounding/error_feedback.h"
-#include <mutex>
-#include <optional>
 
 namespace bitlathe {
 namespace {
@@ -148,8 +148,8 @@ std::vector<double> plain_loss_ratios(const RoundingJob& job, const Context& con
 }
 
 DType safe_type(DType dtype, const SiteInputs& inputs) {
-  // For types with an offset, llama.cpp keeps the sum of each 32 inputs in f16. Half of its range is
-  // left for text that calibration did not see.
+  // For types with an offset, llama.cpp keeps the sum of each 32 inputs in f16. Half of its range
+  // is left for text that calibration did not see.
   if (inputs.largest_block_sum() < codec_of(DType::F16).largest / 2) return dtype;
   return dtype == DType::Q4_1 ? DType::Q4_0 : dtype == DType::Q5_1 ? DType::Q5_0 : dtype;
 }

@@ -138,7 +138,8 @@ void check_text_files(const CalibrationRecipe& recipe) {
 }
 
 ChunkedText prepare_text(const TextSource& source, const LlamaVocabulary& vocabulary,
-                  std::size_t chunk_tokens, std::size_t held_out_chunks, const TextWriter& write) {
+                         std::size_t chunk_tokens, std::size_t held_out_chunks,
+                         const TextWriter& write) {
   const FileTokenizer tokenizer(source.files(), vocabulary);
   std::vector<Share> shares = shares_of(source, vocabulary, chunk_tokens, tokenizer);
   const std::size_t wanted = divide_up(source.tokens(), chunk_tokens);

@@ -73,6 +73,7 @@ struct ChunkedText {
 /// Every chunk has `chunk_tokens` tokens, and the sources take turns. A short text holds out fewer
 /// than `held_out_chunks`, but at least one. `write` is called once if the source has_own_text().
 ChunkedText prepare_text(const TextSource& source, const LlamaVocabulary& vocabulary,
-                  std::size_t chunk_tokens, std::size_t held_out_chunks, const TextWriter& write);
+                         std::size_t chunk_tokens, std::size_t held_out_chunks,
+                         const TextWriter& write);
 
 }  // namespace bitlathe

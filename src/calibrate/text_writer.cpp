@@ -24,8 +24,8 @@ struct WritingNeeds {
       work = std::max(work, stage.work_bytes);
     }
     // llama.cpp keeps room for the logits too, and so does the caller.
-    per_sequence = model.llama().cache_bytes(kLongestSequence) + work +
-                   2 * graph->stages().back().state_bytes;
+    per_sequence =
+        model.llama().cache_bytes(kLongestSequence) + work + 2 * graph->stages().back().state_bytes;
   }
 
   /// The weights of each.
@@ -48,7 +48,8 @@ State run_step(const RunnableModel& model, const LlamaGraph& graph, LlamaWorker&
 void write_text(const RunnableModel& model, std::size_t bytes, std::size_t sequences,
                 std::size_t length, const NextToken& next) {
   const WritingNeeds needs(model);
-  if (!model.llama().is_on_cpu()) bytes = std::min(bytes, model.llama().free_device_bytes() / 4 * 3);
+  if (!model.llama().is_on_cpu())
+    bytes = std::min(bytes, model.llama().free_device_bytes() / 4 * 3);
   // Every step goes through all the weights, so memory is best spent on sequences.
   std::size_t spare = bytes - std::min(bytes, std::ranges::max(needs.stages));
   const std::size_t batches =

@@ -62,10 +62,11 @@ WorkFolder::~WorkFolder() {
 void WorkFolder::rethrow(const Error& error) const {
   if (!lock_ || !std::string_view(error.what()).starts_with("cannot write"))
     fail(error.code(), "{}", error.what());
-  fail(error.code(),
-       "{}; finished work is kept in the hidden folder {}, from which the same command goes on, and "
-       "which is safe to delete",
-       error.what(), path_.string());
+  fail(
+      error.code(),
+      "{}; finished work is kept in the hidden folder {}, from which the same command goes on, and "
+      "which is safe to delete",
+      error.what(), path_.string());
 }
 
 void WorkFolder::fail_lost(const std::string& piece) const {

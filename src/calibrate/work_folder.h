@@ -7,10 +7,10 @@
 #include <string>
 #include <vector>
 
-#include "bitlathe/error.h"
-#include "files/io/temporary.h"
 #include <algorithm>
 #include <cstdint>
+#include "bitlathe/error.h"
+#include "files/io/temporary.h"
 
 namespace bitlathe {
 

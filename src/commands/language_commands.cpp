@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include <numeric>
 #include "calibrate/budget.h"
 #include "calibrate/divergence.h"
 #include "calibrate/text_writer.h"
@@ -12,7 +13,6 @@
 #include "models/imatrix_writer.h"
 #include "models/open_model.h"
 #include "report/fields.h"
-#include <numeric>
 
 namespace bitlathe {
 namespace {
@@ -91,11 +91,11 @@ Report calibrate_language_model(const CalibrateFileOptions& options, const Conte
   file.commit();
 
   Report report{.command = "calibrate", .warnings = run.stored.warnings};
-  report.summary = {
-      text_field("input", "input", input), text_field("output", "imatrix", output.string()),
-      text_field("data", "run on", options.data),
-      count_field("tokens", "tokens", run.text.chunks.size() * run.chunk_tokens),
-      count_field("entries", "tensors covered", entries.size())};
+  report.summary = {text_field("input", "input", input),
+                    text_field("output", "imatrix", output.string()),
+                    text_field("data", "run on", options.data),
+                    count_field("tokens", "tokens", run.text.chunks.size() * run.chunk_tokens),
+                    count_field("entries", "tensors covered", entries.size())};
   append(report.summary, coverage.fields());
   report.warnings.insert(report.warnings.end(), run.text.warnings.begin(), run.text.warnings.end());
   coverage.warn(report.warnings);
@@ -122,8 +122,8 @@ void compare_language_models(const CompareFilesOptions& options, std::span<Outco
   report.summary.push_back(text_field("data", "run on", options.data));
   const TextChunks& text = run.text.chunks;
   Budget budget(run.model);
-  budget.add_comparison(*run.model.trace(std::span(text).first(1), scored_outputs(run.chunk_tokens)),
-                        text.size());
+  budget.add_comparison(
+      *run.model.trace(std::span(text).first(1), scored_outputs(run.chunk_tokens)), text.size());
   const Resources resources =
       budget.share_out(recipe.memory_limit, std::filesystem::temp_directory_path());
   append(report.summary, compare_predictions(run.model, other, text, resources));

@@ -3,11 +3,11 @@
 #include <fmt/ranges.h>
 
 #include "core/fail.h"
+#include "core/memory.h"
 #include "files/io/limits.h"
 #include "files/io/output_folder.h"
 #include "files/io/paths.h"
 #include "files/tensor_file/tensor_file.h"
-#include "core/memory.h"
 
 namespace bitlathe {
 namespace {
@@ -130,8 +130,9 @@ Recipe recipe_for(const QuantizeFileOptions& options) {
   refuse(
       !is_calibrated && !first_text_option(options).empty(),
       fmt::format("{} applies to calibration; give --calibration too", first_text_option(options)));
-  refuse(options.cluster.workers != 0 && (!is_calibrated || !options.cluster.run),
-         "a cluster shares the work of calibration; give `calibration` or `size`, and a way to run");
+  refuse(
+      options.cluster.workers != 0 && (!is_calibrated || !options.cluster.run),
+      "a cluster shares the work of calibration; give `calibration` or `size`, and a way to run");
   refuse(
       !options.mmproj.empty() && (!has_ending(options.mmproj, ".gguf") ||
                                   resolved(options.mmproj) == resolved(options.output)),

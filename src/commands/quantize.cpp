@@ -2,10 +2,10 @@
 #include "commands/onnx/graph_commands.h"
 #include "commands/options.h"
 #include "commands/run_command.h"
+#include "core/fail.h"
 #include "outputs/compressed_tensors/checkpoint_output.h"
 #include "outputs/gguf/gguf_output.h"
 #include "outputs/tensor_file/tensor_file_output.h"
-#include "core/fail.h"
 
 namespace bitlathe {
 namespace {

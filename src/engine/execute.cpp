@@ -6,12 +6,12 @@
 #include <cmath>
 
 #include "codecs/floats.h"
+#include "core/checksum.h"
 #include "core/fail.h"
 #include "core/parallel.h"
 #include "engine/overrides.h"
 #include "engine/scaled_transcoder.h"
 #include "engine/strips.h"
-#include "core/checksum.h"
 
 namespace bitlathe {
 namespace {

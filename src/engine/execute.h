@@ -4,12 +4,12 @@
 #include <string_view>
 #include <vector>
 
+#include <cstdint>
 #include "bitlathe/context.h"
 #include "bitlathe/error_measures.h"
 #include "codecs/codec.h"
 #include "engine/plan.h"
 #include "files/io/output_file.h"
-#include <cstdint>
 
 namespace bitlathe {
 

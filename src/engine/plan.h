@@ -7,9 +7,9 @@
 #include <string>
 #include <vector>
 
+#include <functional>
 #include "files/stored/stored_params.h"
 #include "files/stored/stored_tensor.h"
-#include <functional>
 
 namespace bitlathe {
 

@@ -5,9 +5,9 @@
 #include <string>
 #include <string_view>
 
+#include <vector>
 #include "bitlathe/hessian.h"
 #include "files/io/output_file.h"
-#include <vector>
 
 namespace bitlathe {
 

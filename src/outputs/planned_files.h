@@ -7,12 +7,12 @@
 #include <memory>
 #include <vector>
 
+#include "calibrate/work_folder.h"
 #include "diagnosis/outcomes.h"
 #include "engine/plan.h"
 #include "files/io/output_file.h"
 #include "files/io/output_folder.h"
 #include "outputs/recipe.h"
-#include "calibrate/work_folder.h"
 
 namespace bitlathe {
 

@@ -30,8 +30,8 @@ void multiply_rows(std::size_t m, std::size_t n, std::size_t k, View<const float
                    View<const float> b, View<float> c);
 
 /// Replaces the lower triangle of a [n, n] by the inverse of L, where a = L L'. False, and `a`
-/// spoilt, if it is not positive definite. It alone uses the context's threads, in tiles that do not
-/// depend on their number.
+/// spoilt, if it is not positive definite. It alone uses the context's threads, in tiles that do
+/// not depend on their number.
 bool invert_cholesky_factor(std::size_t n, float* a, const Context& context);
 
 }  // namespace bitlathe::blas

@@ -5,8 +5,8 @@
 #include <numeric>
 #include <span>
 
-#include "rounding/blas.h"
 #include "core/parallel.h"
+#include "rounding/blas.h"
 
 namespace bitlathe {
 namespace {
@@ -43,7 +43,8 @@ std::vector<std::size_t> order_columns(std::span<const double> importance, const
 
 }  // namespace
 
-FeedbackFactor::FeedbackFactor(const Hessian& hessian, const ActOrder& order, const Context& context, float plain_share) {
+FeedbackFactor::FeedbackFactor(const Hessian& hessian, const ActOrder& order,
+                               const Context& context, float plain_share) {
   const std::size_t n = hessian.columns();
   std::vector<double> diagonal(n);
   for (std::size_t i = 0; i < n; ++i) diagonal[i] = hessian.at(i, i);
@@ -67,7 +68,8 @@ FeedbackFactor::FeedbackFactor(const Hessian& hessian, const ActOrder& order, co
       for (std::size_t i = begin; i < end; ++i) {
         const std::size_t column = columns_[n - 1 - i];
         float* row = &upper_[i * n];
-        for (std::size_t j = 0; j < i; ++j) row[j] = hessian.at(column, columns_[n - 1 - j]) * scale;
+        for (std::size_t j = 0; j < i; ++j)
+          row[j] = hessian.at(column, columns_[n - 1 - j]) * scale;
         row[i] =
             static_cast<float>(diagonal[column] / typical * (1 + damping) + kFloor + plain_share);
       }

@@ -33,7 +33,7 @@ class FeedbackFactor {
   /// `hessian` must have a sample. `plain_share` is how much the weights' own
   /// error counts, beside that of their products.
   FeedbackFactor(const Hessian& hessian, const ActOrder& order, const Context& context,
- float plain_share = 0);
+                 float plain_share = 0);
 
   [[nodiscard]] std::size_t size() const { return columns_.size(); }
   /// The column that is taken j-th. Rows and columns of U are in this order.

@@ -11,10 +11,10 @@
 #include "codecs/floats.h"
 #include "core/fail.h"
 #include "core/parallel.h"
-#include "rounding/blas.h"
-#include "tensor/tiles.h"
 #include "core/sizes.h"
+#include "rounding/blas.h"
 #include "rounding/hessian_access.h"
+#include "tensor/tiles.h"
 
 namespace bitlathe {
 namespace {

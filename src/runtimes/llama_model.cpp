@@ -3,8 +3,8 @@
 #include "bitlathe/version.h"
 #include "core/fail.h"
 #include "core/shared_library.h"
-#include "runtimes/llama_module.h"
 #include "files/io/hollow_file.h"
+#include "runtimes/llama_module.h"
 
 namespace bitlathe {
 namespace {

@@ -93,7 +93,8 @@ class HeaderModel final : public LlamaModel {
     tracer->keep_caches(device_);
     return [this, tracer, position = std::size_t{0}](std::span<const Token> tokens) mutable {
       std::vector<BatchEntry> batch;
-      for (std::size_t i = 0; i < tokens.size(); ++i) batch.push_back({tokens[i], position, i, true});
+      for (std::size_t i = 0; i < tokens.size(); ++i)
+        batch.push_back({tokens[i], position, i, true});
       ++position;
       Trace trace = tracer->trace(batch);
       return std::make_unique<TracedGraph>(std::move(trace.tensors), std::vector{trace.inputs},

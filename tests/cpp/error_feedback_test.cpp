@@ -84,7 +84,8 @@ class ErrorFeedback : public ::testing::TestWithParam<DType> {
   }
 
   const Codec& codec = codec_of(GetParam());
-  const FeedbackFactor factor{hessian(), act_order_for({&codec.block_format, 1}), Context::shared()};
+  const FeedbackFactor factor{hessian(), act_order_for({&codec.block_format, 1}),
+                              Context::shared()};
   double loss = 0;
 };
 

@@ -17,7 +17,8 @@ void Stash::write(std::size_t offset, std::span<const std::byte> bytes) {
 }
 
 void Stash::read(std::size_t offset, std::span<std::byte> out) const {
-  file_ ? file_->read(offset, out) : void(std::copy_n(memory_.get() + offset, out.size(), out.data()));
+  file_ ? file_->read(offset, out)
+        : void(std::copy_n(memory_.get() + offset, out.size(), out.data()));
 }
 
 }  // namespace bitlathe

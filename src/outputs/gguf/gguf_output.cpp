@@ -14,8 +14,8 @@ namespace {
 /// Of all that a piece of saved work depends on, but for the tensor and type in its name.
 std::uint64_t work_fingerprint(std::uint64_t model, const TextSource& source,
                                const CalibrationRecipe& recipe, const Candidates& candidates) {
-  std::string print = fmt::format("{} {} {} {}", version(), model, source.fingerprint(),
-                                  recipe.chunk_tokens);
+  std::string print =
+      fmt::format("{} {} {} {}", version(), model, source.fingerprint(), recipe.chunk_tokens);
   for (const std::vector<const Codec*>& codecs : candidates) {
     for (const Codec* codec : codecs) print += dtype_name(codec->dtype);
     print += ' ';

@@ -91,8 +91,8 @@ ggml_context_ptr make_ggml_context(std::size_t tensors, std::size_t more_bytes) 
 
 DeviceTensor::DeviceTensor(ggml_backend_dev_t device, const ggml_tensor& model, ggml_type type)
     : context(make_ggml_context(1)),
-      tensor(ggml_set_name(ggml_new_tensor(context.get(), type, GGML_MAX_DIMS, model.ne),
-                           model.name)),
+      tensor(
+          ggml_set_name(ggml_new_tensor(context.get(), type, GGML_MAX_DIMS, model.ne), model.name)),
       buffer(ggml_backend_alloc_ctx_tensors_from_buft(context.get(),
                                                       ggml_backend_dev_buffer_type(device))) {
   if (!buffer) fail_to_allocate(device, model.name);

@@ -70,9 +70,9 @@ void multiply_by_blas(ggml_tensor* out, int thread, int threads, void*) {
   const ggml_tensor* experts = out->src[2];
   const auto columns = static_cast<std::size_t>(weight->ne[0]);
   const auto rows = static_cast<std::size_t>(weight->ne[1]);
-  const auto meetings =
-      meetings_of(input, experts, experts != nullptr ? static_cast<std::byte*>(experts->data) : nullptr,
-                  static_cast<std::size_t>(weight->ne[2]));
+  const auto meetings = meetings_of(
+      input, experts, experts != nullptr ? static_cast<std::byte*>(experts->data) : nullptr,
+      static_cast<std::size_t>(weight->ne[2]));
   const bool in_place = meetings.size() == 1 && experts == nullptr && ggml_is_contiguous(input);
   auto* const results = static_cast<float*>(out->data);
 

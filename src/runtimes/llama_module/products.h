@@ -1,4 +1,5 @@
-// Products of a weight and rows of floats: which rows meet which matrix, and computing them by BLAS.
+// Products of a weight and rows of floats: which rows meet which matrix, and computing them by
+// BLAS.
 #pragma once
 
 #include <ggml.h>

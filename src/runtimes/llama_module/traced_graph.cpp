@@ -105,7 +105,8 @@ TracedGraph::TracedGraph(std::vector<TracedTensor> tensors, std::vector<RunInput
       stage.state_bytes += round_up(ggml_nbytes(&tensor), sizeof(float));
     }
     // The state is held both as it comes and as it goes, outside of ggml.
-    stage.work_bytes = std::ranges::max(std::span(live).subspan(cut.begin, cut.end + 1 - cut.begin));
+    stage.work_bytes =
+        std::ranges::max(std::span(live).subspan(cut.begin, cut.end + 1 - cut.begin));
     stage.work_bytes += input_bytes + 2 * live[cut.begin] + stage.state_bytes;
     describe_weights(cut, stage);
   }

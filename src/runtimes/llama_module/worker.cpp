@@ -263,7 +263,8 @@ class DeviceWorker final : public LlamaWorker {
     }
     // An embedding may be a lookup alone, and some back ends refuse an empty graph.
     if (ggml_graph_n_nodes(computation.graph) == 0) return;
-    const ggml_status status = ggml_backend_sched_graph_compute(scheduler_.get(), computation.graph);
+    const ggml_status status =
+        ggml_backend_sched_graph_compute(scheduler_.get(), computation.graph);
     throw_if_cancelled(context_);
     if (status != GGML_STATUS_SUCCESS) fail_to_run(ggml_status_to_string(status));
   }
