@@ -46,7 +46,7 @@ SCALES: dict[str, tuple[dict[str, Any], tuple[object, ...]]] = {
     "experts": (MANY_EXPERTS, (*SHORT, "--max-memory", "200MB")),
     "256k tokens": ({"width": 256, "hidden": 512, "vocabulary": 256_000}, SHORT),
 }
-# The shapes of Llama 3 8B, Qwen3-30B-A3B (but for its wider queries) and Llama 3 70B, and their depth.
+# The shapes and depths of Llama 3 8B, Qwen3-30B-A3B (but for its wider queries) and Llama 3 70B.
 LAYERS: dict[str, tuple[dict[str, Any], int]] = {
     "8B": ({"width": 4096, "hidden": 14336, "heads": 32, "kv_heads": 8}, 32),
     "30B-A3B": (

@@ -60,7 +60,7 @@ def cached(name: str, make: Callable[[Path], object]) -> Path:
 
 
 def remembered(name: str, measure: Callable[[], object]) -> Any:
-    """A result that JSON can hold, measured once. So a benchmark that was stopped goes on by row."""
+    """A result that JSON can hold, measured once, so that a stopped benchmark goes on by row."""
     path = cached(f"{name}.json", lambda path: path.write_text(json.dumps(measure())))
     return json.loads(path.read_text())
 

@@ -9,10 +9,10 @@ set_source_files_properties(src/commands/onnx_absent.cpp src/rounding/blas.cpp
   PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 if(BITLATHE_WITH_LAPACK)
-  # conda-forge's llama.cpp may bring MKL, which FindLAPACK would link in several parts.
-  find_library(BITLATHE_MKL_LIBRARY mkl_rt)
-  if(BITLATHE_MKL_LIBRARY)
-    set(LAPACK_LIBRARIES ${BITLATHE_MKL_LIBRARY})
+  # FindLAPACK would prefer MKL, which conda-forge's llama.cpp may bring. That is slower on AMD CPUs.
+  find_library(BITLATHE_OPENBLAS_LIBRARY openblas)
+  if(BITLATHE_OPENBLAS_LIBRARY)
+    set(LAPACK_LIBRARIES ${BITLATHE_OPENBLAS_LIBRARY})
   else()
     find_package(LAPACK QUIET)
   endif()

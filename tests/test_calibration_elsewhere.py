@@ -44,6 +44,14 @@ def test_a_device_loses_as_little_as_the_cpu(bitlathe, device, text, tmp_path, e
     assert compared[1]["kl_divergence"] == pytest.approx(compared[0]["kl_divergence"], rel=0.02)
 
 
+def test_a_device_sums_the_bands_of_a_wide_input(bitlathe, device, text, tmp_path):
+    model = write_llama_gguf(tmp_path / "m.gguf", width=64, hidden=4352, layers=1, edit=correlate)
+    command = ("quantize", model, "-o", tmp_path / "q.gguf", "--calibration", text, "--tokens", 512)
+    here, there = (bitlathe(*command, "--device", name) for name in ("cpu", device))
+    assert there["kl_divergence"] == pytest.approx(here["kl_divergence"], rel=0.2)
+    assert "inputs of 2304 columns" in " ".join(here["warnings"])
+
+
 def test_a_device_writes_text(bitlathe, device, tmp_path):
     model = write_llama_gguf(tmp_path / "m.gguf", width=64, hidden=64, edit=correlate)
     flags = ("--scheme", "q4_0", "--calibration", "auto", "--tokens", 512, "--device")

@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "bitlathe/context.h"
@@ -46,7 +47,9 @@ class Hessian {
   /// Both indexes are below columns().
   [[nodiscard]] float at(std::size_t i, std::size_t j) const {
     if (products_.empty()) return i == j ? static_cast<float>(squares_[i]) : 0;
-    return i >= j ? products_[i * columns() + j] : products_[j * columns() + i];
+    if (i < j) std::swap(i, j);
+    const std::size_t first = i - i % band_;
+    return j >= first ? products_[i * band_ + j - first] : 0;
   }
   /// A copy, as F32 [columns, columns].
   [[nodiscard]] TensorData matrix() const;
@@ -55,7 +58,9 @@ class Hessian {
   friend struct HessianAccess;
 
   std::vector<double> squares_;
-  /// The lower triangle is in use.
+  /// Products are kept within each band of this many columns. Usually there is one band.
+  std::size_t band_;
+  /// [columns, band_]: a square for each band, of which the lower triangle is in use.
   std::vector<float> products_;
   std::size_t samples_ = 0;
   std::size_t skipped_ = 0;

@@ -20,7 +20,7 @@ constexpr std::size_t kVocabularyEntryBytes = 400;
 constexpr std::size_t kBytesPerTensor = 16'000;
 constexpr std::size_t kBlasBytes = 6'000'000;
 // Rows of a weight that a thread has widened to floats.
-constexpr std::size_t kWidenedRows = 512;
+constexpr std::size_t kWidenedRows = 1024;
 // Weights that one thread rounds in a second, and the share of BLAS's best rate that a run gets.
 constexpr double kRoundingRate = 20e6;
 constexpr double kEfficiency = 0.75;

@@ -55,11 +55,12 @@ double seconds_for(const RunnableModel& model, const LlamaGraph& graph, const Wa
     for (const std::size_t index : watched[stage]) {
       const InputSite& site = graph.stages()[stage].sites[index];
       const auto columns = static_cast<double>(site.columns);
-      sums += columns * columns * static_cast<double>(site.meetings);
-      rounding += 2 * std::pow(columns, 3) / 3 * static_cast<double>(site.matrices);
+      const auto width = static_cast<double>(feedback_width(site.columns));
+      sums += columns * width * static_cast<double>(site.meetings);
+      rounding += 2 * columns * width * width / 3 * static_cast<double>(site.matrices);
       for (const std::string& weight : site.weights) {
         weights += static_cast<double>(model.tensor(weight).meta.numel());
-        rounding += columns * static_cast<double>(model.tensor(weight).meta.numel());
+        rounding += width * static_cast<double>(model.tensor(weight).meta.numel());
       }
     }
   }
@@ -88,7 +89,8 @@ void warn_of_few_tokens(const LlamaGraph& graph, std::size_t tokens,
                         std::vector<std::string>& warnings) {
   std::size_t widest = 0;
   for (const Stage& stage : graph.stages()) {
-    for (const InputSite& site : stage.sites) widest = std::max(widest, site.columns);
+    for (const InputSite& site : stage.sites)
+      widest = std::max(widest, feedback_width(site.columns));
   }
   if (tokens >= 2 * widest) return;
   warnings.push_back(fmt::format("{} tokens are few for inputs of {} columns; {} would lose less",
@@ -100,7 +102,8 @@ void warn_of_few_tokens(const LlamaGraph& graph, std::size_t tokens,
 TextSource read_text_source(const CalibrationRecipe& recipe, const GgufModel& model) {
   std::size_t tokens = kDefaultTokens;
   for (const StoredTensor& tensor : model.tensors) {
-    if (tensor.meta.shape().size() > 1) tokens = std::max(tokens, 4 * tensor.meta.row_length());
+    if (tensor.meta.shape().size() > 1)
+      tokens = std::max(tokens, 4 * feedback_width(tensor.meta.row_length()));
   }
   return {recipe.data, recipe.tokens != 0 ? recipe.tokens : tokens, recipe.chunk_tokens};
 }

@@ -21,20 +21,30 @@ constexpr std::size_t kRowsPerBatch = 512;
 // Each batch on a device ends with a copy of all its sums.
 constexpr std::size_t kRowsPerDeviceBatch = 2048;
 constexpr std::size_t kActivationBlock = 32;
+// The cost of a Hessian grows as the square of this, and that of its factor as the cube.
+constexpr std::size_t kWidestBand = 4096;
+
+Hessian make_hessian(const InputSite& site, Hessian::Form form = Hessian::Form::Full) {
+  if (form == Hessian::Form::Diagonal) return Hessian(site.columns, form);
+  return HessianAccess::banded(site.columns, feedback_width(site.columns));
+}
 
 bool keeps_rows(const InputSite& site, std::size_t runs, Hessian::Form form) {
   return form == Hessian::Form::Full && site.matrices > 1 &&
-         site.rows * runs < site.matrices * site.columns;
+         site.rows * runs < site.matrices * feedback_width(site.columns);
 }
 
 }  // namespace
 
+std::size_t feedback_width(std::size_t columns) { return band_width(columns, kWidestBand); }
+
 SiteInputs::Needs SiteInputs::needs(const InputSite& site, std::size_t runs, Hessian::Form form) {
   const std::size_t row = site.columns * sizeof(float);
   if (form == Hessian::Form::Diagonal) return {site.matrices * 2 * row, 0};
-  const std::size_t pooled = site.shares_rows ? site.columns * row : 0;
+  const std::size_t hessian = feedback_width(site.columns) * row;
+  const std::size_t pooled = site.shares_rows ? hessian : 0;
   if (keeps_rows(site, runs, form)) return {pooled, site.rows * runs * row};
-  return {pooled + site.matrices * site.columns * row, 0};
+  return {pooled + site.matrices * hessian, 0};
 }
 
 SiteInputs::SiteInputs(const RunnableModel& model, const InputSite& site, std::size_t runs,
@@ -43,10 +53,10 @@ SiteInputs::SiteInputs(const RunnableModel& model, const InputSite& site, std::s
   if (keeps_rows(site, runs, form)) {
     rows_.emplace(needs(site, runs, form).rows, resources.row_folder);
   } else {
-    for (std::size_t i = 0; i < site.matrices; ++i) hessians_.emplace_back(site.columns, form);
+    for (std::size_t i = 0; i < site.matrices; ++i) hessians_.push_back(make_hessian(site, form));
   }
   if (form == Hessian::Form::Diagonal) return;
-  if (site.shares_rows) pooled_.emplace(site.columns);
+  if (site.shares_rows) pooled_ = make_hessian(site);
   if (!model.llama().is_on_cpu()) device_ = model.llama().make_worker(model.context().threads());
 }
 
@@ -59,7 +69,10 @@ void SiteInputs::sum(Hessian& hessian, std::span<const float> rows,
 void SiteInputs::flush(Hessian& hessian, std::vector<float>& waiting) const {
   if (device_ && !waiting.empty()) {
     const std::scoped_lock lock(device_mutex_);
-    device_->add_products(waiting, site_.columns, HessianAccess::products(hessian));
+    for (const Band band : HessianAccess::bands(hessian)) {
+      device_->add_products({&waiting[band.first], site_.columns}, waiting.size() / site_.columns,
+                            band.size, HessianAccess::products(hessian, band));
+    }
   } else {
     HessianAccess::add_products(hessian, waiting, model_.context());
   }
@@ -129,7 +142,7 @@ std::shared_ptr<const Hessian> SiteInputs::hessian(std::size_t matrix) const {
   if (!rows_ && !borrows(matrix)) {
     result = {result, &hessians_[matrix]};
   } else {
-    Hessian made = rows_ ? Hessian(site_.columns) : hessians_[matrix];
+    Hessian made = rows_ ? make_hessian(site_) : hessians_[matrix];
     const std::vector<std::size_t>& own = rows_of_[matrix];
     const std::size_t row_bytes = site_.columns * sizeof(float);
     std::vector<float> batch;

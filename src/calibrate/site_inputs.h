@@ -15,6 +15,9 @@
 
 namespace bitlathe {
 
+/// How many of an input's columns feed their errors back together. Very wide ones are cut in bands.
+std::size_t feedback_width(std::size_t columns);
+
 /// What calibration did and did not see.
 struct Coverage {
   std::size_t experts = 0;

@@ -157,7 +157,8 @@ DType safe_type(DType dtype, const SiteInputs& inputs) {
 std::size_t rounding_bytes(const InputSite& site, int threads) {
   // The factor; an expert's Hessian, and the inputs that it is made from; and for each thread rows
   // as stored, as floats, transposed and encoded.
-  const std::size_t rows = site.columns + (site.matrices > 1 ? site.columns + 1024 : 0) +
+  const std::size_t width = feedback_width(site.columns);
+  const std::size_t rows = width + (site.matrices > 1 ? width + 1024 : 0) +
                            static_cast<std::size_t>(threads) * 4 * kRows;
   return rows * site.columns * sizeof(float);
 }

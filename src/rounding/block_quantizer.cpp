@@ -63,7 +63,7 @@ class BlockQuantizer {
     search_panel(format_, thorough_trials(format_),
                  {.values = values,
                   .feedback = factor_.at(first, first),
-                  .feedback_stride = factor_.size(),
+                  .feedback_stride = factor_.band(first).size,
                   .step_spacings = step_spacings_.data(),
                   .base_spacings = base_spacings_.data(),
                   .steps = steps.data(),

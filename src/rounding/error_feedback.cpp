@@ -8,7 +8,7 @@ namespace bitlathe {
 double round_panel(const FeedbackFactor& factor, blas::View<const float> rows, std::size_t count,
                    const PanelQuantizer& quantizer) {
   // An error reaches the rest of its step at once, the rest of its window after the step, and all
-  // else after the window. So nearly all the work is in a few large products.
+  // else of its band after the window. So nearly all the work is in a few large products.
   constexpr std::size_t kWindow = 256;
   const std::size_t group = quantizer.group_values;
   const std::size_t step = std::max<std::size_t>(group, 16);
@@ -25,7 +25,8 @@ double round_panel(const FeedbackFactor& factor, blas::View<const float> rows, s
   // Takes the errors of positions [first, end) from the values of [end, limit).
   const auto feed_back = [&](std::size_t first, std::size_t end, std::size_t limit) {
     if (end == limit) return;
-    blas::add_product(-1, limit - end, kPanelRows, end - first, {factor.at(first, end), columns},
+    blas::add_product(-1, limit - end, kPanelRows, end - first,
+                      {factor.at(first, end), factor.band(first).size},
                       {errors_at(first), kPanelRows}, {&values[end * kPanelRows], kPanelRows});
   };
 
@@ -40,7 +41,8 @@ double round_panel(const FeedbackFactor& factor, blas::View<const float> rows, s
       }
       feed_back(first, step_end, window_end);
     }
-    feed_back(window, window_end, columns);
+    const Band band = factor.band(window);
+    feed_back(window, window_end, band.first + band.size);
     for (std::size_t position = window; position < window_end; ++position) {
       for (const float error : std::span(errors_at(position), count)) loss += error * error;
     }

@@ -44,39 +44,50 @@ std::vector<std::size_t> order_columns(std::span<const double> importance, const
 }  // namespace
 
 FeedbackFactor::FeedbackFactor(const Hessian& hessian, const ActOrder& order,
-                               const Context& context, float plain_share) {
-  const std::size_t n = hessian.columns();
-  std::vector<double> diagonal(n);
-  for (std::size_t i = 0; i < n; ++i) diagonal[i] = hessian.at(i, i);
-  columns_ = order_columns(diagonal, order);
+                               const Context& context, float plain_share)
+    : bands_(HessianAccess::bands(hessian)), upper_(hessian.columns() * bands_.front().size) {
+  std::vector<double> diagonal(hessian.columns());
+  for (std::size_t i = 0; i < diagonal.size(); ++i) diagonal[i] = hessian.at(i, i);
+  for (const auto [first, size] : bands_) {
+    for (const std::size_t column : order_columns(std::span(diagonal).subspan(first, size), order))
+      columns_.push_back(first + column);
+  }
 
   // Everything is measured in typical diagonal entries.
-  std::vector<double> sorted = diagonal;
-  std::ranges::sort(sorted);
-  const double typical = std::max({sorted[n / 2], sorted.back() * 1e-7, 1e-30});
+  std::ranges::sort(diagonal);
+  const double typical = std::max({diagonal[diagonal.size() / 2], diagonal.back() * 1e-7, 1e-30});
+  for (const Band band : bands_)
+    quality_ = std::max(quality_, factorize(hessian, band, typical, plain_share, context));
+}
+
+FeedbackFactor::Quality FeedbackFactor::factorize(const Hessian& hessian, Band band, double typical,
+                                                  float plain_share, const Context& context) {
+  const std::size_t n = band.size;
+  const std::span<float> upper = std::span(upper_).subspan(band.first * bands_.front().size, n * n);
+  const std::span<const std::size_t> columns = std::span(columns_).subspan(band.first, n);
   double damping = kDamping + kSamplingDamping * static_cast<double>(n) /
                                   static_cast<double>(hessian.num_samples());
 
   // With the columns backwards and a = L L', U is the inverse of L, backwards.
-  upper_.resize(n * n);
+  Quality quality = Quality::Full;
   for (int attempt = 0; attempt <= kAttempts; ++attempt, damping *= 10) {
-    quality_ = attempt == 0          ? Quality::Full
-               : attempt < kAttempts ? Quality::Damped
-                                     : Quality::Diagonal;
-    const auto scale = quality_ == Quality::Diagonal ? 0 : static_cast<float>(1 / typical);
+    quality = attempt == 0          ? Quality::Full
+              : attempt < kAttempts ? Quality::Damped
+                                    : Quality::Diagonal;
+    const auto scale = quality == Quality::Diagonal ? 0 : static_cast<float>(1 / typical);
     parallel_for(context, n, kRowsAtOnce, [&](std::size_t begin, std::size_t end) {
       for (std::size_t i = begin; i < end; ++i) {
-        const std::size_t column = columns_[n - 1 - i];
-        float* row = &upper_[i * n];
-        for (std::size_t j = 0; j < i; ++j)
-          row[j] = hessian.at(column, columns_[n - 1 - j]) * scale;
-        row[i] =
-            static_cast<float>(diagonal[column] / typical * (1 + damping) + kFloor + plain_share);
+        const std::size_t column = columns[n - 1 - i];
+        float* row = &upper[i * n];
+        for (std::size_t j = 0; j < i; ++j) row[j] = hessian.at(column, columns[n - 1 - j]) * scale;
+        row[i] = static_cast<float>(hessian.at(column, column) / typical * (1 + damping) + kFloor +
+                                    plain_share);
       }
     });
-    if (blas::invert_cholesky_factor(n, upper_.data(), context)) break;
+    if (blas::invert_cholesky_factor(n, upper.data(), context)) break;
   }
-  std::ranges::reverse(upper_);
+  std::ranges::reverse(upper);
+  return quality;
 }
 
 }  // namespace bitlathe

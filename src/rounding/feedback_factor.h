@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <vector>
 
-#include "bitlathe/hessian.h"
+#include "rounding/hessian_access.h"
 
 namespace bitlathe {
 
@@ -38,13 +38,20 @@ class FeedbackFactor {
   [[nodiscard]] std::size_t size() const { return columns_.size(); }
   /// The column that is taken j-th. Rows and columns of U are in this order.
   [[nodiscard]] std::size_t column(std::size_t j) const { return columns_[j]; }
-  /// Rows are size() apart.
+  /// The Hessian's band that position j is in. Columns move only within their band.
+  [[nodiscard]] Band band(std::size_t j) const { return bands_[j / bands_.front().size]; }
+  /// Both are in one band, whose rows are its size apart.
   [[nodiscard]] const float* at(std::size_t j, std::size_t k) const {
-    return &upper_[j * size() + k];
+    const auto [first, size] = band(j);
+    return &upper_[first * bands_.front().size + (j - first) * size + k - first];
   }
   [[nodiscard]] Quality quality() const { return quality_; }
 
  private:
+  Quality factorize(const Hessian& hessian, Band band, double typical, float plain_share,
+                    const Context& context);
+
+  std::vector<Band> bands_;
   std::vector<std::size_t> columns_;
   std::vector<float> upper_;
   Quality quality_ = Quality::Full;

@@ -41,7 +41,7 @@ void shorten_outliers(std::span<float> inputs, std::size_t width) {
 
 }  // namespace
 
-Hessian::Hessian(std::size_t columns, Form form) {
+Hessian::Hessian(std::size_t columns, Form form) : band_(columns) {
   if (columns == 0 || (columns > kMostColumns && form == Form::Full)) {
     fail(columns == 0 ? ErrorCode::InvalidArgument : ErrorCode::LimitExceeded,
          "a Hessian has from 1 to {} columns, not {}", kMostColumns, columns);
@@ -89,6 +89,26 @@ void Hessian::update(std::span<const float> inputs, const Context& context) {
   HessianAccess::add_products(*this, kept, context);
 }
 
+std::size_t band_width(std::size_t columns, std::size_t widest) {
+  constexpr std::size_t kLongestBlock = 256;
+  const std::size_t bands = divide_up(columns, widest);
+  return std::min(columns, round_up(divide_up(columns, bands), kLongestBlock));
+}
+
+Hessian HessianAccess::banded(std::size_t columns, std::size_t width) {
+  Hessian hessian(columns, Hessian::Form::Diagonal);
+  hessian.band_ = width;
+  hessian.products_.resize(columns * width);
+  return hessian;
+}
+
+std::vector<Band> HessianAccess::bands(const Hessian& hessian) {
+  std::vector<Band> bands;
+  for (std::size_t first = 0; first < hessian.columns(); first += hessian.band_)
+    bands.push_back({first, std::min(hessian.band_, hessian.columns() - first)});
+  return bands;
+}
+
 void HessianAccess::admit(Hessian& hessian, std::span<const float> inputs,
                           std::vector<float>& kept) {
   const std::size_t width = hessian.columns();
@@ -112,19 +132,25 @@ void HessianAccess::add_products(Hessian& hessian, std::span<const float> kept,
                                  const Context& context) {
   if (kept.empty()) return;
   const std::size_t width = hessian.columns();
+  const std::size_t count = kept.size() / width;
+  const std::vector<Band> all = bands(hessian);
   // Square tiles, whatever the thread count. Larger ones are a little faster, but fewer.
-  const std::size_t side = width > 4096 ? 1024 : 512;
-  const std::size_t tiles = divide_up(width, side);
-  parallel_for(context, tiles * tiles, 1, [&](std::size_t tile, std::size_t) {
-    const std::size_t row = tile / tiles * side;
+  const std::size_t side = width >= 4096 ? 1024 : 512;
+  const std::size_t tiles = divide_up(hessian.band_, side);
+  parallel_for(context, all.size() * tiles * tiles, 1, [&](std::size_t tile, std::size_t) {
+    const Band band = all[tile / tiles / tiles];
+    const std::size_t row = tile / tiles % tiles * side;
     const std::size_t column = tile % tiles * side;
-    const std::size_t rows = std::min(side, width - row);
-    const blas::View<float> sums = {&hessian.products_[row * width + column], width};
+    if (row < column || row >= band.size) return;
+    const std::size_t rows = std::min(side, band.size - row);
+    const float* inputs = &kept[band.first];
+    blas::View<float> sums = products(hessian, band);
+    sums.data += row * sums.stride + column;
     if (row == column) {
-      blas::add_gram(rows, kept.size() / width, {&kept[row], width}, sums);
-    } else if (row > column) {
-      blas::add_product(1, rows, side, kept.size() / width, {&kept[row], width},
-                        {&kept[column], width}, sums);
+      blas::add_gram(rows, count, {inputs + row, width}, sums);
+    } else {
+      blas::add_product(1, rows, side, count, {inputs + row, width}, {inputs + column, width},
+                        sums);
     }
   });
 }

@@ -1,4 +1,5 @@
-// The steps of Hessian::update, for callers that have the products summed elsewhere.
+// Banded Hessians, and the steps of Hessian::update for callers that have the products summed
+// elsewhere.
 #pragma once
 
 #include <cstddef>
@@ -6,15 +7,33 @@
 #include <vector>
 
 #include "bitlathe/hessian.h"
+#include "rounding/blas.h"
 
 namespace bitlathe {
 
+/// Neighbouring columns.
+struct Band {
+  std::size_t first;
+  std::size_t size;
+};
+
+/// The width of the fewest equal bands of at most `widest` columns, in whole blocks of any type.
+/// The last band may be narrower.
+std::size_t band_width(std::size_t columns, std::size_t widest);
+
 struct HessianAccess {
+  /// A cheaper, block-diagonal form: columns of different bands count as uncorrelated, so errors
+  /// are fed back within their band.
+  static Hessian banded(std::size_t columns, std::size_t width);
+  static std::vector<Band> bands(const Hessian& hessian);
+
   /// Counts a batch of inputs, and appends to `kept` the rows whose products are still to be added.
   static void admit(Hessian& hessian, std::span<const float> inputs, std::vector<float>& kept);
   static void add_products(Hessian& hessian, std::span<const float> kept, const Context& context);
-  /// [columns, columns], of which the lower triangle is in use.
-  static std::span<float> products(Hessian& hessian) { return hessian.products_; }
+  /// The band's square, of which the lower triangle is in use.
+  static blas::View<float> products(Hessian& hessian, Band band) {
+    return {&hessian.products_[band.first * hessian.band_], hessian.band_};
+  }
 
   /// Adds all that `other` has seen, weighted to count as that many samples.
   static void blend(Hessian& hessian, const Hessian& other, std::size_t samples);

@@ -18,6 +18,7 @@
 
 #include "bitlathe/context.h"
 #include "files/gguf/gguf.h"
+#include "rounding/blas.h"
 #include "runtimes/llama_vocabulary.h"
 
 namespace bitlathe {
@@ -121,9 +122,9 @@ class LlamaWorker {
   virtual ~LlamaWorker() = default;
   /// `state` is what the stage before gave for this run.
   virtual StageResult run(const StageJob& job, std::size_t run, const State& state) = 0;
-  /// Adds x x' for each row x to the lower triangle of `sums`, which is [columns, columns].
-  virtual void add_products(std::span<const float> rows, std::size_t columns,
-                            std::span<float> sums) = 0;
+  /// Adds x x' for each x of `rows` [count, columns] to the lower triangle of `sums`.
+  virtual void add_products(blas::View<const float> rows, std::size_t count, std::size_t columns,
+                            blas::View<float> sums) = 0;
 };
 
 /// It must outlive what it makes.

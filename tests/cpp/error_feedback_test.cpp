@@ -106,6 +106,44 @@ TEST_P(ErrorFeedback, LosesFarLessOnUnseenInputsThanImportanceAlone) {
   });
 }
 
+TEST(BandedHessian, IsTheFullOneWithinItsBandsAndFeedsBackThere) {
+  // The last band is narrower.
+  constexpr std::size_t kWidth = 768;
+  ASSERT_EQ(band_width(kWidth, 512), 512U);
+  Floats inputs = weight_like(2000 * kWidth, 5, 1);
+  for (std::size_t i = 1; i < inputs.size(); ++i)
+    inputs[i] = 0.9F * inputs[i - 1] + 0.4F * inputs[i];
+  Hessian full(kWidth);
+  Hessian banded = HessianAccess::banded(kWidth, 512);
+  for (Hessian* sums : {&full, &banded}) sums->update(inputs);
+  for (std::size_t i = 0; i < kWidth; i += 3) {
+    for (std::size_t j = 0; j < kWidth; j += 5)
+      ASSERT_NEAR(banded.at(i, j), i / 512 == j / 512 ? full.at(i, j) : 0, 1e-4 * full.at(i, i));
+  }
+
+  // Only neighbours move together, so the bands lose next to nothing.
+  const TensorData weights(weight_like(kRows * kWidth, 6), {kRows, kWidth});
+  const auto loss = [&](const TensorData& rounded) {
+    const TensorData restored = dequantize(rounded);
+    Floats errors(kRows * kWidth);
+    std::ranges::transform(weights.as_slice<float>(), restored.as_slice<float>(), errors.begin(),
+                           std::minus());
+    double sum = 0;
+    for (std::size_t row = 0; row < errors.size(); row += kWidth) {
+      for (std::size_t first = 0; first < 50 * kWidth; first += kWidth)
+        sum += std::pow(
+            std::inner_product(&errors[row], &errors[row] + kWidth, &inputs[first], 0.0), 2);
+    }
+    return sum;
+  };
+  for (const char* name : {"q4_k", "int4,group:32"}) {
+    const Scheme scheme = Scheme::parse(name);
+    const double found = loss(quantize(weights, scheme, banded));
+    EXPECT_LT(found, 1.1 * loss(quantize(weights, scheme, full))) << name;
+    EXPECT_LT(found, 0.7 * loss(quantize(weights, scheme))) << name;
+  }
+}
+
 TEST_P(ErrorFeedback, KeepsZerosAndStaysFiniteAtEveryMagnitude) {
   Floats weights = weight_like(kRows * kLayerWidth, 4, 1);
   for (std::size_t i = 0; i < weights.size(); ++i) {

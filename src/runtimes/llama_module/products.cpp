@@ -17,7 +17,7 @@ namespace {
 // With fewer inputs, widening the weights takes longer than BLAS saves.
 constexpr std::int64_t kLeastInputs = 32;
 // Rows of a weight are widened and multiplied this many at a time, whatever the thread count.
-constexpr std::size_t kStripRows = 512;
+constexpr std::size_t kStripRows = 1024;
 
 /// Where row `row` of a tensor starts, counting rows through its three outer axes.
 std::size_t row_offset(const ggml_tensor* tensor, std::size_t row) {

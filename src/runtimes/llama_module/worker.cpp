@@ -203,19 +203,18 @@ class DeviceWorker final : public LlamaWorker {
     return builder.result();
   }
 
-  void add_products(std::span<const float> rows, std::size_t columns,
-                    std::span<float> sums) override {
+  void add_products(blas::View<const float> rows, std::size_t count, std::size_t columns,
+                    blas::View<float> sums) override {
     // Some devices multiply in f16, so each column is scaled to at most 1.
-    const std::size_t count = rows.size() / columns;
     std::vector<float> scales(columns, 1e-20F);
     for (std::size_t row = 0; row < count; ++row) {
       for (std::size_t i = 0; i < columns; ++i)
-        scales[i] = std::max(scales[i], std::abs(rows[row * columns + i]));
+        scales[i] = std::max(scales[i], std::abs(rows.data[row * rows.stride + i]));
     }
-    std::vector<float> values(rows.size());
+    std::vector<float> values(count * columns);
     for (std::size_t row = 0; row < count; ++row) {
       for (std::size_t i = 0; i < columns; ++i)
-        values[row * columns + i] = rows[row * columns + i] / scales[i];
+        values[row * columns + i] = rows.data[row * rows.stride + i] / scales[i];
     }
 
     Computation computation(16);
@@ -237,7 +236,8 @@ class DeviceWorker final : public LlamaWorker {
                               (end - first) * products->nb[1]);
       for (std::size_t i = first; i < end; ++i) {
         for (std::size_t j = 0; j <= i; ++j)
-          sums[i * columns + j] += values[(i - first) * columns + j] * scales[i] * scales[j];
+          sums.data[i * sums.stride + j] +=
+              values[(i - first) * columns + j] * scales[i] * scales[j];
       }
     }
   }
