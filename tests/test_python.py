@@ -177,7 +177,8 @@ def test_onnx_models_work_beside_the_onnx_package(bitlathe, tmp_path):
 def test_every_flag_is_a_keyword(bitlathe, command):
     function = getattr(bl, "compare_files" if command == "compare" else f"{command}_file")
     flags = re.findall(r"^ +(?:-\w, +)?--([a-z-]+)", bitlathe.run(command, "--help").stdout, re.M)
-    keywords = {flag.replace("-", "_").replace("override", "overrides") for flag in flags}
+    renamed = {"override": "overrides", "context": "context_tokens"}
+    keywords = {renamed.get(flag, flag.replace("-", "_")) for flag in flags}
     assert keywords - function.__annotations__.keys() == {"help", "threads", "json", "quiet"}
 
 

@@ -99,13 +99,8 @@ void warn_of_few_tokens(const LlamaGraph& graph, std::size_t tokens,
 
 }  // namespace
 
-TextSource read_text_source(const CalibrationRecipe& recipe, const GgufModel& model) {
-  std::size_t tokens = kDefaultTokens;
-  for (const StoredTensor& tensor : model.tensors) {
-    if (tensor.meta.shape().size() > 1)
-      tokens = std::max(tokens, 4 * feedback_width(tensor.meta.row_length()));
-  }
-  return {recipe.data, recipe.tokens != 0 ? recipe.tokens : tokens, recipe.chunk_tokens};
+TextSource read_text_source(const CalibrationRecipe& recipe) {
+  return {recipe.data, recipe.tokens != 0 ? recipe.tokens : kDefaultTokens, recipe.chunk_tokens};
 }
 
 std::uint64_t model_checksum(const GgufModel& model, const Context& context) {

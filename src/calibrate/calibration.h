@@ -29,8 +29,7 @@ struct Calibration {
   ChunkedText text = {};
 };
 
-/// Enough samples for the Hessian of the widest input, unless the user knows better.
-TextSource read_text_source(const CalibrationRecipe& recipe, const GgufModel& model);
+TextSource read_text_source(const CalibrationRecipe& recipe);
 
 /// Of the header and of every tensor's bytes, which must be finite.
 std::uint64_t model_checksum(const GgufModel& model, const Context& context);

@@ -161,7 +161,7 @@ INSTANTIATE_TEST_SUITE_P(, ErrorFeedback, ::testing::ValuesIn(block_types()),
                          ::testing::PrintToStringParamName());
 
 TEST(Hessian, IsThePlainSumWhateverTheThreadsAndBatches) {
-  // Wider than one band of sums.
+  // Wider than one tile of sums.
   constexpr std::size_t kWidth = 1030;
   std::mt19937 random(6);
   Floats inputs(24 * kWidth);

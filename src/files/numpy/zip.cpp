@@ -312,11 +312,12 @@ std::size_t ZipLayout::file_size() const {
 }
 
 void ZipLayout::seal(OutputFile& output) const {
-  const InputFile written(output.temporary_path());
   std::string tail;
   for (const auto& [name, prefix, rest, offset] : members_) {
     const U64 size = prefix.size() + rest;
     const std::size_t start = offset + kLocalBytes + name.size() + kLocalExtraBytes + prefix.size();
+    // Opened anew, because the last header has changed the file.
+    const InputFile written(output.temporary_path());
     const U32 crc = crc_of_range(add_to_crc(0, prefix), written, start, rest);
     std::string local(kLocalMark);
     append_description(local, crc, name.size(), kLocalExtraBytes);
