@@ -14,7 +14,7 @@ from bench.language_support import (
 from bench.support import CACHE, Options
 
 # For each way of running, the presets that it is held against.
-KINDS = {
+KINDS: dict[str, dict[str, tuple[str, ...]]] = {
     "preset": {
         LARGE: ("q4_k_m",),
         SMALL: ("q3_k_m", "iq3_s", "iq4_xs", "q4_k_m"),

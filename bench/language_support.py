@@ -62,8 +62,8 @@ def imatrix_cost(name: str, options: Options) -> Cost:
     def measure() -> Cost:
         flags = ["-m", float_model(name), "-f", options.data_file("text/calibration.txt")]
         flags += ["-o", CACHE / f"{name}-imatrix.gguf", "--no-ppl"]
-        sizes = ("--chunks", CALIBRATION_TOKENS // CHUNK_TOKENS, "-c", CHUNK_TOKENS)
-        sizes += ("-b", CHUNK_TOKENS, "-t", THREADS)
+        sizes = ["--chunks", CALIBRATION_TOKENS // CHUNK_TOKENS, "-c", CHUNK_TOKENS]
+        sizes += ["-b", CHUNK_TOKENS, "-t", THREADS]
         # With idle OpenMP threads asleep it is half again as fast.
         return cost_of("env", "KMP_BLOCKTIME=0", "llama-imatrix", *flags, *sizes)
 

@@ -7,7 +7,7 @@ import argparse
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +57,8 @@ def local_settings() -> Iterator[dict[str, Any]]:
 @contextmanager
 def ray_session(address: str | None) -> Iterator[None]:
     """Joins a cluster, or starts one on this machine."""
-    with nullcontext({}) if address else local_settings() as settings:
+    with ExitStack() as stack:
+        settings = {} if address else stack.enter_context(local_settings())
         import ray
 
         ray.init(address or "local", **settings)

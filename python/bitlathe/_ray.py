@@ -28,9 +28,10 @@ def ray_cluster(do_part: Callable[[str, int], None]) -> _core.Cluster:
     # So that a part can go to any worker, it asks for no more cores than the smallest has.
     threads = max(1, int(min((cores / count for cores, count in shares if count), default=1)))
 
-    @ray.remote(num_cpus=threads, num_gpus=int(gpus))
-    def task(part: str) -> None:
+    def do_with_threads(part: str) -> None:
         do_part(part, threads)
+
+    task = ray.remote(num_cpus=threads, num_gpus=int(gpus))(do_with_threads)
 
     def run(parts: Sequence[str]) -> None:
         pending = [task.remote(part) for part in parts]

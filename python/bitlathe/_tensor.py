@@ -149,9 +149,10 @@ class QuantizedTensor:
         return VERSION, self._tensor.serialize(), self._as_torch
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        version, *rest = (1, *state) if isinstance(state[0], bytes) else state
-        check_version(version, "a pickled tensor")
-        QuantizedTensor.__init__(self, _core.Tensor.deserialize(rest[0]), rest[1])
+        if isinstance(state[0], bytes):
+            state = (1, *state)
+        check_version(state[0], "a pickled tensor")
+        QuantizedTensor.__init__(self, _core.Tensor.deserialize(state[1]), state[2])
 
     def _shaped(self, values: NDArray[Any]) -> Array | None:
         params = self._tensor.params

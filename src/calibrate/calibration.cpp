@@ -99,10 +99,6 @@ void warn_of_few_tokens(const LlamaGraph& graph, std::size_t tokens,
 
 }  // namespace
 
-TextSource read_text_source(const CalibrationRecipe& recipe) {
-  return {recipe.data, recipe.tokens != 0 ? recipe.tokens : kDefaultTokens, recipe.chunk_tokens};
-}
-
 std::uint64_t model_checksum(const GgufModel& model, const Context& context) {
   return chained(checksum(lay_out_gguf(model.metadata, model.tensors).header),
                  checksum_of_finite(model.tensors, context));

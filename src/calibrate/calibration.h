@@ -29,8 +29,6 @@ struct Calibration {
   ChunkedText text = {};
 };
 
-TextSource read_text_source(const CalibrationRecipe& recipe);
-
 /// Of the header and of every tensor's bytes, which must be finite.
 std::uint64_t model_checksum(const GgufModel& model, const Context& context);
 

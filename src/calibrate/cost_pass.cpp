@@ -51,6 +51,7 @@ class CostPass {
     Probes probes(model, text.back());
     LayerRunner runner(model, *graph, runs, calibration_.resources);
     std::vector<std::string> names;
+    names.reserve(index_of_.size());
     for (const auto& [name, index] : index_of_) names.push_back(name);
     const Watched watched = sites_of(*graph, names);
     for (std::size_t stage = 0; stage < watched.size(); ++stage) {

@@ -39,9 +39,9 @@ struct WorkPart {
 std::vector<Interval> split(Interval range, std::size_t most) {
   const std::size_t size = range.end - range.first;
   const std::size_t count = std::clamp<std::size_t>(most, 1, size);
-  std::vector<Interval> ranges;
+  std::vector<Interval> ranges(count);
   for (std::size_t i = 0; i < count; ++i)
-    ranges.push_back({range.first + size * i / count, range.first + size * (i + 1) / count});
+    ranges[i] = {range.first + size * i / count, range.first + size * (i + 1) / count};
   return ranges;
 }
 
@@ -50,8 +50,8 @@ std::vector<Interval> split(Interval range, std::size_t most) {
 void share_rounding(const Plan& plan, const Calibration& calibration, Interval stages,
                     std::uint64_t model, const Cluster& cluster) {
   share_text(calibration);
-  std::vector<DType> types;
-  for (const PlannedTensor& tensor : plan.tensors) types.push_back(tensor.dtype);
+  std::vector<DType> types(plan.tensors.size());
+  std::ranges::transform(plan.tensors, types.begin(), &PlannedTensor::dtype);
   calibration.work->save("types", types);
 
   const std::uint64_t fingerprint = calibration.work->fingerprint();

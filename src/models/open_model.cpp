@@ -164,7 +164,7 @@ fs::path resolve_adapter(const std::string& adapter, const Context& context) {
   // A folder such as checkpoint-500 needs no slash.
   if (address && fs::path(address->file).has_filename() && !fs::path(address->file).has_extension())
     address->file += '/';
-  const fs::path named = address ? address->file : adapter;
+  fs::path named = address ? address->file : adapter;
   if (!address && is_folder(named)) return named;
   if (!address && !is_present(named)) fail(ErrorCode::Io, "there is no adapter at {}", adapter);
   const fs::path file = named.filename();

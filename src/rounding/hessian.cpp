@@ -62,7 +62,8 @@ Hessian Hessian::from_matrix(const TensorData& matrix, std::size_t num_samples,
   hessian.samples_ = num_samples;
   hessian.skipped_ = num_skipped;
   for (std::size_t i = 0; i < shape[0]; ++i) {
-    if ((hessian.squares_[i] = hessian.at(i, i)) >= 0) continue;
+    hessian.squares_[i] = hessian.at(i, i);
+    if (hessian.squares_[i] >= 0) continue;
     fail(ErrorCode::InvalidArgument, "a Hessian's diagonal holds sums of squares, not {} as at {}",
          hessian.at(i, i), i);
   }

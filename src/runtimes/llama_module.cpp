@@ -70,9 +70,8 @@ class HeaderModel final : public LlamaModel {
     std::vector<RunInputs> runs;
     for (const std::vector<Token>& chunk : chunks) {
       throw_if_cancelled(context_);
-      std::vector<BatchEntry> batch;
-      for (std::size_t i = 0; i < length; ++i)
-        batch.push_back({chunk[i], i, 0, i + outputs >= length});
+      std::vector<BatchEntry> batch(length);
+      for (std::size_t i = 0; i < length; ++i) batch[i] = {chunk[i], i, 0, i + outputs >= length};
       tracer.forget();
       Trace trace = tracer.trace(batch);
       if (runs.empty()) first = trace;
@@ -92,9 +91,8 @@ class HeaderModel final : public LlamaModel {
         std::make_shared<Tracer>(model_.get(), Tracer::Size{count, length, count, count});
     tracer->keep_caches(device_);
     return [this, tracer, position = std::size_t{0}](std::span<const Token> tokens) mutable {
-      std::vector<BatchEntry> batch;
-      for (std::size_t i = 0; i < tokens.size(); ++i)
-        batch.push_back({tokens[i], position, i, true});
+      std::vector<BatchEntry> batch(tokens.size());
+      for (std::size_t i = 0; i < tokens.size(); ++i) batch[i] = {tokens[i], position, i, true};
       ++position;
       Trace trace = tracer->trace(batch);
       return std::make_unique<TracedGraph>(std::move(trace.tensors), std::vector{trace.inputs},

@@ -14,7 +14,8 @@ namespace {
 std::string short_count(double count) {
   constexpr std::string_view kUnits = "KMBT";
   std::size_t unit = 0;
-  for (count /= 1000; count > 1000 && unit + 1 < kUnits.size(); count /= 1000) ++unit;
+  count /= 1000;
+  for (; count > 1000 && unit + 1 < kUnits.size(); ++unit) count /= 1000;
   const int decimals = count <= 0.5 ? 2 : count < 9.5 ? 1 : 0;
   return fmt::format("{:.{}f}{}", count, decimals, kUnits[unit]);
 }

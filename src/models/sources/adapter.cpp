@@ -54,7 +54,7 @@ std::vector<StoredTensor> read_adapter_tensors(const fs::path& folder) {
   return tensors;
 }
 
-void add_whole_tensor(std::string name, StoredTensor tensor, Adapter& adapter) {
+void add_whole_tensor(const std::string& name, StoredTensor tensor, Adapter& adapter) {
   tensor.name = name;
   for (const char* wrapper :
        {".base_layer.", ".token_adapter.", ".original_module.", ".modules_to_save."}) {

@@ -261,9 +261,9 @@ class Merger {
   }
 
   [[nodiscard]] std::optional<StoredExperts> find_experts(const std::string& module) const {
-    for (const std::string ending : {"", ".weight"}) {
-      const Shape gate_up = shape_of(module + ".gate_up_proj" + ending);
-      const Shape down = shape_of(module + ".down_proj" + ending);
+    for (const char* ending : {"", ".weight"}) {
+      const Shape gate_up = shape_of(fmt::format("{}.gate_up_proj{}", module, ending));
+      const Shape down = shape_of(fmt::format("{}.down_proj{}", module, ending));
       if (down.size() != 3) continue;
       const bool is_transposed = gate_up == Shape{down[0], down[2], 2 * down[1]};
       if (!is_transposed && gate_up != Shape{down[0], 2 * down[2], down[1]}) continue;

@@ -71,7 +71,9 @@ PlannedFiles GgufOutput::calibrate(Draft draft, const Context& context) const {
   // A preset's plan needs no measurements, so its dry run makes none.
   if (!recipe_.calibration || (recipe_.dry_run && !target)) return std::move(planned);
   Plan& plan = planned.files.front().plan;
-  const TextSource source = read_text_source(*recipe_.calibration);
+  const CalibrationRecipe& wanted = *recipe_.calibration;
+  const TextSource source(wanted.data, wanted.tokens != 0 ? wanted.tokens : kDefaultTokens,
+                          wanted.chunk_tokens);
   const std::uint64_t model_sum = model_checksum(*model, context);
   // A dry run must leave the output's folder, and any work of an interrupted run there, alone.
   planned.work = std::make_shared<WorkFolder>(
