@@ -270,8 +270,8 @@ class Merger {
       return StoredExperts{down[0],
                            down[is_transposed ? 2 : 1],
                            down[is_transposed ? 1 : 2],
-                           {".gate_up_proj" + ending},
-                           ".down_proj" + ending,
+                           {std::string(".gate_up_proj") + ending},
+                           std::string(".down_proj") + ending,
                            is_transposed};
     }
     for (const auto& [gate, up, down] :
