@@ -146,7 +146,12 @@ def test_a_wrong_address(bitlathe, hub, address, status, words):
 
 def test_an_interrupt_stops_the_download(bitlathe, hub):
     command = [bitlathe.path, "quantize", "hf://org/tiny", "-o", hub.out]
-    with subprocess.Popen(command, env=hub.env | {"DELAY": "600"}) as process:
+    # Tests that were started in the background would pass on that the signal is ignored.
+    with subprocess.Popen(
+        command,
+        env=hub.env | {"DELAY": "600"},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
         while not hub.calls() and process.poll() is None:
             time.sleep(0.01)
         process.send_signal(signal.SIGINT)
