@@ -374,14 +374,17 @@ def quantized(bitlathe, model, tmp_path):
 
 def test_files_share_the_tokens_and_what_is_held_out(quantized, save):
     long, short = words(0, 400), words(1, 400)
+    long = TOKENIZER.decode(ids(long)[: 11 * CHUNK + 9])
     short = TOKENIZER.decode(ids(short)[: 3 * CHUNK + 9])
     sources = [save(long, "long.txt"), save(short, "short.txt"), save(MESSAGES * 3)]
     report = quantized(*sources, chunks=13)
-    # Of 17 chunks the short file has its 3, and the others 7 each.
+    # Of 17 chunks the short file has its 3, and the others 7 each. What is held out is spread
+    # over all that calibration leaves, and ends with the last chunk.
+    chats = list(map(chat_ids, MESSAGES * 3))
     held_out = [
-        cut_as_llama_perplexity(long, 7)[-2:],
+        np.array(cut_as_llama_perplexity(long, 11))[[7, 10]],
         cut_as_llama_perplexity(short, 3)[-1:],
-        packed(map(chat_ids, MESSAGES * 3), 7)[-1:],
+        packed(chats, sum(map(len, chats)) // CHUNK)[-1:],
     ]
     assert report["calibration_tokens"] == 13 * CHUNK
     assert report["original_perplexity"] == pytest.approx(perplexity(np.vstack(held_out)), rel=1e-4)

@@ -76,6 +76,19 @@ void hold_out_chunks(std::span<Share> shares, std::size_t count) {
   }
 }
 
+/// Text that follows on from the calibration's has its subjects and words, and would flatter the
+/// result. So the held-out chunks are spread over the rest of what was read, up to its end.
+void spread_held_out(Share& share) {
+  if (!share.stream || share.held_out == 0) return;
+  const std::size_t first = share.chunks.size() - share.held_out;
+  while (share.grow()) {
+  }
+  const std::size_t rest = share.chunks.size() - first;
+  for (std::size_t i = 0; i < share.held_out; ++i)
+    share.chunks[first + i].swap(share.chunks[first + (i + 1) * rest / share.held_out - 1]);
+  share.chunks.resize(first + share.held_out);
+}
+
 [[noreturn]] void fail_too_short(std::span<const Share> shares, std::size_t needed) {
   std::vector<std::string_view> names;
   std::size_t tokens = 0;
@@ -156,6 +169,7 @@ ChunkedText prepare_text(const TextSource& source, const LlamaVocabulary& vocabu
   hold_out_chunks(shares, total - std::min(wanted, total - spared));
 
   for (Share& share : shares) {
+    spread_held_out(share);
     if (share.chunks.size() == share.held_out) {
       const bool is_short = share.chunks.empty() && share.stream && !share.stream->has_chunk();
       text.warnings.push_back(
