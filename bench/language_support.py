@@ -123,7 +123,7 @@ def stock_result(name: str, preset: str, imatrix: Path | None, options: Options)
 def our_result(name: str, flags: dict[str, object], options: Options) -> Result:
     def measure() -> Result:
         with scratch_model() as output:
-            words = (word for flag, value in flags.items() for word in (f"--{flag}", value))
+            words = (f"--{flag}={value}" for flag, value in flags.items())
             command = (BITLATHE, "quantize", float_model(name), "-o", output, "--json", *words)
             seconds, peak, printed = cost_of(*command, "--quiet", "--threads", THREADS)
             reported = json.loads(printed[printed.index("{") :]).get("kl_divergence")

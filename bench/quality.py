@@ -1,4 +1,4 @@
-"""KL divergence of our presets over llama-quantize's, without and with an imatrix."""
+"""KL divergence of our presets over llama-quantize's: plain, with an imatrix, and smoothed too."""
 
 from bench.language_support import (
     LARGE,
@@ -11,24 +11,31 @@ from bench.language_support import (
 )
 from bench.support import Options
 
-PRESETS = {
+PRESETS: dict[str, tuple[str, ...]] = {
     LARGE: ("q4_k_m",),
     SMALL: ("q2_k", "q3_k_m", "q4_0", "iq4_xs", "q4_k_m", "q5_k_m"),
     "GPT-2": ("q2_k", "q4_k_m"),
 }
+KINDS: dict[str, dict[str, tuple[str, ...]]] = {
+    "plain": PRESETS,
+    "imatrix": PRESETS,
+    "smooth": {LARGE: ("q4_k_m", "q6_k")},
+}
 
 
 def compare(kind: str, name: str, preset: str, options: Options) -> Comparison:
-    imatrix = stock_imatrix(name, options) if kind == "imatrix" else None
+    imatrix = stock_imatrix(name, options) if kind != "plain" else None
     stock = stock_result(name, preset, imatrix, options)
     flags: dict[str, object] = {"scheme": preset}
     if imatrix:
         flags["imatrix"] = imatrix
+    if kind == "smooth":
+        flags["smooth"] = True
     return Comparison(name, preset, stock, our_result(name, flags, options))
 
 
 def run(options: Options) -> None:
-    for kind in ("plain", "imatrix"):
-        rows = ((kind, name, preset) for name, presets in PRESETS.items() for preset in presets)
+    for kind, models in KINDS.items():
+        rows = ((kind, name, preset) for name, presets in models.items() for preset in presets)
         wanted = (row for row in rows if options.wants(" ".join(row)))
         print_comparisons(kind, (compare(*row, options) for row in wanted))

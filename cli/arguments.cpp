@@ -140,6 +140,9 @@ class Parser {
         ->type_name("FILE.gguf");
     command.add_option("--imatrix", options->imatrix, "Importance weights from llama-imatrix")
         ->type_name("FILE");
+    command.add_flag("--smooth", options->smooth,
+                     "Rescale channels so that activations round better; LoRA adapters for the "
+                     "input will not fit the output");
     command
         .add_option("--calibration", options->calibrations,
                     "Text or JSONL to calibrate on, or auto to have the model write it; may be "

@@ -166,6 +166,19 @@ def correlate(arrays):
     arrays["token_embd.weight"] += np.float32(0.2 * low_rank)
 
 
+def add_huge_channels(arrays):
+    """An `edit` after which, as in trained models, some inputs are huge and meet small weights."""
+    correlate(arrays)
+    huge = slice(5, None, 64)
+    for name, array in arrays.items():
+        if not name.startswith("blk."):
+            continue
+        if "_norm" in name or "ffn_up" in name:
+            array[huge] *= 20
+        if "_norm" not in name and "attn_output" not in name:
+            array[:, huge] /= 20
+
+
 def shuffled_text(path, seed=0, words=3000):
     chosen = np.random.default_rng(seed).choice(TEXT.replace("\r", "").split(" "), words)
     path.write_text(" ".join(chosen))

@@ -8,7 +8,7 @@ import bitlathe as package
 import llama_cpp
 import pytest
 from conftest import BUILD
-from generated import correlate, shuffled_text, write_llama_gguf
+from generated import add_huge_channels, correlate, shuffled_text, write_llama_gguf
 
 ROOT = BUILD.parent.parent
 
@@ -89,10 +89,10 @@ def test_two_ray_workers_of_which_one_is_killed_give_the_same_file(bitlathe, tex
     assert sorted(path.name for path in tmp_path.iterdir()) == ["here.gguf", "m.gguf", "there.gguf"]
 
 
-def cluster_options(model, text, output, run):
+def cluster_options(model, text, output, run, smooth=False):
     options = package._core.QuantizeFileOptions()
     options.input, options.output = str(model), output
-    options.calibration, options.tokens = str(text), 1024
+    options.calibration, options.tokens, options.smooth = str(text), 1024, smooth
     if run:
         options.cluster = package._core.Cluster(2, run)
     return options
@@ -112,6 +112,21 @@ def test_parts_may_be_repeated_or_lost(bitlathe, text, tmp_path, chosen):
     bitlathe("quantize", model, "-o", tmp_path / "q.gguf", "--calibration", text, "--tokens", 1024)
     assert output.read_bytes() == (tmp_path / "q.gguf").read_bytes()
     assert (saved[-1] == 5 * 7 + 1) == (chosen == slice(None))
+
+
+def test_workers_smooth_as_the_run_does(bitlathe, text, tmp_path):
+    model = write_llama_gguf(tmp_path / "m.gguf", width=64, hidden=64, edit=add_huge_channels)
+    output, context = tmp_path / "parts.gguf", package._core.Context(1, 0)
+
+    def run(parts):
+        for part in parts:
+            options = cluster_options(model, text, output, None, smooth=True)
+            package._core.quantize_part(options, part, context)
+
+    package._core.quantize_file(cluster_options(model, text, output, run, smooth=True), context)
+    flags = ("--calibration", text, "--tokens", 1024, "--smooth")
+    assert bitlathe("quantize", model, "-o", tmp_path / "q.gguf", *flags)["smoothed_channels"] > 0
+    assert output.read_bytes() == (tmp_path / "q.gguf").read_bytes()
 
 
 def test_a_worker_with_other_files_is_refused(text, tmp_path):

@@ -19,7 +19,9 @@ def examples(page, program):
     return [shlex.split(line.removeprefix(program)) for line in lines]
 
 
-@pytest.mark.parametrize("page", ["docs/command.md", "docs/calibration.md", "docs/report.md"])
+@pytest.mark.parametrize(
+    "page", ["docs/command.md", "docs/calibration.md", "docs/report.md", "docs/smoothing.md"]
+)
 def test_examples_run(bitlathe, tmp_path, page):
     write_llama_gguf(tmp_path / "model.gguf", layers=1, hidden=256)
     (tmp_path / "text.txt").write_text(TEXT * 20)

@@ -12,7 +12,7 @@ import pytest
 import torch
 import transformers
 from family_case import change_config, change_weights, relative_error
-from generated import TEXT
+from generated import TEXT, importance_for, write_imatrix
 from safetensors.numpy import load_file
 
 FILES = [runpy.run_path(path) for path in sorted(Path(__file__).parent.glob("families/*.py"))]
@@ -53,6 +53,17 @@ def check_layer_runner(bitlathe, model, out):
     sums = {tensor.name: tensor.data.ravel() for tensor in gguf.GGUFReader(imatrix).tensors}
     found = sums.get("output.weight.in_sum2", sums.get("token_embd.weight.in_sum2"))
     assert relative_error(found[None], seen[0][0].square().sum(0, keepdim=True).numpy()) < 0.02
+
+
+def check_smoothing(bitlathe, out, ids, logits):
+    """Whatever the scales, they change no result."""
+    imatrix, smoothed = out.with_name("uneven.gguf"), out.with_name("smoothed.gguf")
+    write_imatrix(imatrix, {name: means**4 for name, means in importance_for(out).items()})
+    bitlathe("quantize", out, "-o", smoothed, "--scheme", "f32", "--imatrix", imatrix, "--smooth")
+    before, after = llama_cpp.tensor_bytes(out), llama_cpp.tensor_bytes(smoothed)
+    for name in ("blk.0.attn_norm.weight", "blk.1.attn_norm.weight"):
+        assert name not in before or before[name] != after[name]
+    assert relative_error(llama_cpp.logits(smoothed, ids), logits) < 1e-3
 
 
 def check_quantizing(bitlathe, folder, out, ids, expected):
@@ -100,7 +111,9 @@ def test_a_family_computes_what_transformers_does(bitlathe, tmp_path, name):
 
     report = bitlathe("quantize", folder, "-o", out, "--scheme", "f32")
     assert_warnings(report, (*case.warnings, TOWER_WARNING) if case.vision else case.warnings)
-    assert relative_error(llama_cpp.logits(out, ids), expected) < case.tolerance
+    logits = llama_cpp.logits(out, ids)
+    assert relative_error(logits, expected) < case.tolerance
+    check_smoothing(bitlathe, out, ids, logits)
     if case.vision:
         check_projector(bitlathe, case, folder, model, out)
     if case is FIRST[case.model_type]:

@@ -68,6 +68,10 @@ struct QuantizeFileOptions {
   std::string device = {};
   /// For GGUF: machines that share the calibration. The command has no flag for it.
   Cluster cluster = {};
+
+  /// For GGUF, with `calibration` or `imatrix`: rescale channels so that activations round better.
+  /// Adapters and imatrices that were made for the input do not fit the output.
+  bool smooth = false;
 };
 
 Report quantize_file(const QuantizeFileOptions& options,

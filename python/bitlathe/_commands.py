@@ -73,6 +73,7 @@ def quantize_file(
     tokens: int | None = None,
     context_tokens: int | None = None,
     device: str | None = None,
+    smooth: bool = False,
     size: str | None = None,
     max_memory: str | None = None,
     validation: PathLike | None = None,

@@ -91,13 +91,14 @@ void Budget::add_probes(const Probes& probes) {
         {model_.weight_bytes(stages[i]) + probes.needs(i).fixed, probes.needs(i).each});
 }
 
-void Budget::add_comparison(const LlamaGraph& graph, std::size_t runs) {
+void Budget::add_comparison(const LlamaGraph& graph, std::size_t runs, bool splits) {
   const std::size_t states = 2 * LayerRunner::bytes_for(graph, runs);
   const std::size_t other_model = kVocabularyEntryBytes * model_.llama().vocabulary().size();
   for (const Stage& stage : graph.stages()) {
     // The two output layers are run side by side.
     const bool is_last = &stage == &graph.stages().back();
-    moments_.push_back({.fixed = other_model + model_.weight_bytes(stage) * (is_last ? 3 : 2) / 2,
+    const std::size_t weights = model_.weight_bytes(stage);
+    moments_.push_back({.fixed = other_model + weights + (is_last ? weights / (splits ? 1 : 2) : 0),
                         .per_runner = stage.work_bytes + (is_last ? stage.state_bytes : 0),
                         .states = states,
                         .most_workers = runs});

@@ -27,8 +27,8 @@ class Budget {
   void add_pass(const LlamaGraph& graph, std::size_t runs, const Watched& watched,
                 Hessian::Form form, const Probes* probes = nullptr);
   void add_probes(const Probes& probes);
-  /// With a model that is no larger.
-  void add_comparison(const LlamaGraph& graph, std::size_t runs);
+  /// With a model that is no larger. `splits` is as for compare_predictions.
+  void add_comparison(const LlamaGraph& graph, std::size_t runs, bool splits);
   /// Of one sequence. More are written at once if there is room.
   void add_writing();
 

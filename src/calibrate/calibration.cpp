@@ -7,6 +7,7 @@
 #include <set>
 
 #include "calibrate/divergence.h"
+#include "calibrate/smoothing_pass.h"
 #include "calibrate/text_writer.h"
 #include "core/checksum.h"
 #include "core/fail.h"
@@ -70,7 +71,8 @@ double seconds_for(const RunnableModel& model, const LlamaGraph& graph, const Wa
       (Probes::kMostStreams + 8) *
       std::min(1.0, Probes::kMostTokens / static_cast<double>(extent.chunk_tokens));
   const double runs =
-      chunks + 2 * kStockSlowness * static_cast<double>(extent.held_out) +
+      chunks + static_cast<double>(workload.smooths ? smoothing_chunks(extent.chunks) : 0) +
+      2 * (kStockSlowness + int{workload.locates_loss}) * static_cast<double>(extent.held_out) +
       probe * (int{workload.measures_costs} + int{workload.locates_loss}) +
       (extent.writes_text ? kWritingSlowness * static_cast<double>(extent.chunks + extent.held_out)
                           : 0);
@@ -95,6 +97,13 @@ void warn_of_few_tokens(const LlamaGraph& graph, std::size_t tokens,
   if (tokens >= 2 * widest) return;
   warnings.push_back(fmt::format("{} tokens are few for inputs of {} columns; {} would lose less",
                                  tokens, widest, 4 * widest));
+}
+
+Calibration with_smoothing(Calibration run, const Workload& workload) {
+  if (!workload.smooths) return run;
+  run.smoothed = std::make_shared<SmoothedTensors>(run.model->stored(), measure_smoothing(run));
+  run.model = std::make_unique<RunnableModel>(run.model->with(run.smoothed->tensors));
+  return run;
 }
 
 }  // namespace
@@ -153,7 +162,8 @@ Calibration start_calibration(const GgufModel& stored, const CalibrationRecipe& 
   const auto graph = model.trace(sample, length);
   const Watched watched = sites_of(*graph, workload.weights);
   budget.add_pass(*graph, extent.chunks, watched, Hessian::Form::Full);
-  budget.add_comparison(*model.trace(sample, scored_outputs(length)), extent.held_out);
+  budget.add_comparison(*model.trace(sample, scored_outputs(length)), extent.held_out,
+                        workload.locates_loss);
   if (workload.measures_costs || workload.locates_loss) {
     const Probes probes(model, sample.front());
     budget.add_probes(probes);
@@ -163,7 +173,7 @@ Calibration start_calibration(const GgufModel& stored, const CalibrationRecipe& 
   }
   if (writes_text) budget.add_writing();
   run.resources = budget.share_out(run.memory_limit, run.work->path());
-  if (source == nullptr) return run;
+  if (source == nullptr) return with_smoothing(std::move(run), workload);
 
   const std::size_t writing =
       writes_text ? budget.base() + most_writing_bytes(model, source->tokens() + held_out * length)
@@ -187,7 +197,7 @@ Calibration start_calibration(const GgufModel& stored, const CalibrationRecipe& 
     share_text(run);
   }
   warn_of_few_tokens(*graph, run.text.chunks.size() * length, run.text.warnings);
-  return run;
+  return with_smoothing(std::move(run), workload);
 }
 
 void share_text(const Calibration& calibration) {
@@ -197,12 +207,13 @@ void share_text(const Calibration& calibration) {
 
 Record evaluate(const std::filesystem::path& quantized, const Calibration& calibration,
                 std::span<Outcome> outcomes) {
-  const RunnableModel& model = *calibration.model;
+  // As it was before any smoothing, which is thereby judged too.
+  const RunnableModel model = calibration.model->with(calibration.model->stored().tensors);
   if (!outcomes.empty())
     measure_divergences(model, calibration.text.held_out, outcomes, calibration.memory_limit);
   const GgufModel written = read_gguf(quantized);
   return compare_predictions(model, RunnableModel(written, model.device(), model.context()),
-                             calibration.text.held_out, calibration.resources);
+                             calibration.text.held_out, calibration.resources, !outcomes.empty());
 }
 
 }  // namespace bitlathe

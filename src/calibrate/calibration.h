@@ -9,6 +9,7 @@
 
 #include "calibrate/budget.h"
 #include "calibrate/work_folder.h"
+#include "models/smoothing.h"
 
 namespace bitlathe {
 
@@ -19,6 +20,7 @@ struct Workload {
   std::size_t output_bytes;
   bool measures_costs;
   bool locates_loss;
+  bool smooths;
 };
 
 struct Calibration {
@@ -27,6 +29,8 @@ struct Calibration {
   std::size_t memory_limit;
   Resources resources = {};
   ChunkedText text = {};
+  /// With smoothing, these are the tensors that `model` runs.
+  std::shared_ptr<const SmoothedTensors> smoothed = {};
 };
 
 /// Of the header and of every tensor's bytes, which must be finite.

@@ -2,15 +2,23 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <vector>
 
+#include "codecs/codec.h"
 #include "core/fail.h"
 #include "core/memory.h"
 #include "core/parallel.h"
+#include "files/stored/decoded.h"
+#include "models/smoothing.h"
 #include "report/fields.h"
 
 namespace bitlathe {
 namespace {
+
+// Smoothing is suggested where activations cause this share of a divergence of at least this much.
+constexpr double kShareWorthSmoothing = 0.15;
+constexpr double kLeastWorthSmoothing = 1e-4;
 
 double log_sum_exp(std::span<const float> logits) {
   const float highest = std::ranges::max(logits);
@@ -49,13 +57,15 @@ struct TokenScore {
   bool same_top;
 };
 
+double mean_score(std::span<const TokenScore> scores, const auto& value) {
+  double sum = 0;
+  for (const TokenScore& score : scores) sum += std::invoke(value, score);
+  return sum / static_cast<double>(scores.size());
+}
+
 Record summarize(std::vector<TokenScore> scores) {
   const auto count = static_cast<double>(scores.size());
-  const auto mean = [&](auto value) {
-    double sum = 0;
-    for (const TokenScore& score : scores) sum += std::invoke(value, score);
-    return sum / count;
-  };
+  const auto mean = [&](auto value) { return mean_score(scores, value); };
   const double average = mean(&TokenScore::divergence);
   if (!std::isfinite(average)) {
     fail(ErrorCode::NonFinite,
@@ -87,35 +97,31 @@ Record summarize(std::vector<TokenScore> scores) {
 /// A model that has run the text as far as its output layer.
 struct Predictor {
   Predictor(const RunnableModel& model, const TextChunks& text, const Resources& resources,
-            std::string_view stage)
-      : graph(model.trace(text, scored_outputs(text.front().size()))),
+            Kernels chosen, std::string_view stage)
+      : kernels(chosen),
+        graph(model.trace(text, scored_outputs(text.front().size()))),
         runner(model, *graph, text.size(), resources) {
     while (!runner.at_last_stage()) {
       report_progress(model.context(), {stage, runner.stage(), graph->stages().size()});
-      runner.advance(model.load(*graph, runner.stage()), Kernels::Stock);
+      runner.advance(model.load(*graph, runner.stage()), kernels);
     }
     release_freed_memory();
   }
 
   State logits(std::size_t chunk, const StageWeights& weights, LlamaWorker& worker) const {
-    return worker.run({*graph, runner.stage(), weights, Kernels::Stock}, chunk, runner.state(chunk))
-        .state;
+    return worker.run({*graph, runner.stage(), weights, kernels}, chunk, runner.state(chunk)).state;
   }
 
+  Kernels kernels;
   std::unique_ptr<LlamaGraph> graph;
   LayerRunner runner;
 };
 
-}  // namespace
-
-double kl_divergence(std::span<const float> original, std::span<const float> other) {
-  return divergence(Softmax(original), Softmax(other));
-}
-
-Record compare_predictions(const RunnableModel& original, const RunnableModel& quantized,
-                           const TextChunks& text, const Resources& resources) {
-  const Predictor first(original, text, resources, "running the original");
-  const Predictor second(quantized, text, resources, "running the quantized model");
+std::vector<TokenScore> score_tokens(const RunnableModel& original, const RunnableModel& quantized,
+                                     const TextChunks& text, const Resources& resources,
+                                     Kernels kernels) {
+  const Predictor first(original, text, resources, kernels, "running the original");
+  const Predictor second(quantized, text, resources, kernels, "running the quantized model");
   const StageWeights first_head = original.load(*first.graph, first.runner.stage());
   const StageWeights second_head = quantized.load(*second.graph, second.runner.stage());
 
@@ -140,7 +146,50 @@ Record compare_predictions(const RunnableModel& original, const RunnableModel& q
     });
   };
   for_each_on_workers(original.context(), "comparing", text.size(), workers.size(), score);
-  return summarize(std::move(scores));
+  return scores;
+}
+
+/// The quantized model's values in the original's types. Empty unless all of those are floats.
+std::vector<StoredTensor> widened_weights(const GgufModel& original, const GgufModel& quantized) {
+  std::map<std::string_view, const StoredTensor*> by_name;
+  for (const StoredTensor& tensor : quantized.tensors) by_name[tensor.name] = &tensor;
+  std::vector<StoredTensor> widened;
+  for (const StoredTensor& tensor : original.tensors) {
+    const auto found = by_name.find(tensor.name);
+    if (found == by_name.end() || found->second->meta.shape() != tensor.meta.shape() ||
+        codec_of(tensor.meta.dtype()).kind != CodecKind::Float)
+      return {};
+    widened.push_back(recoded(*found->second, tensor.meta.dtype()));
+  }
+  return widened;
+}
+
+}  // namespace
+
+double kl_divergence(std::span<const float> original, std::span<const float> other) {
+  return divergence(Softmax(original), Softmax(other));
+}
+
+Record compare_predictions(const RunnableModel& original, const RunnableModel& quantized,
+                           const TextChunks& text, const Resources& resources, bool splits) {
+  const std::vector<TokenScore> scores =
+      score_tokens(original, quantized, text, resources, Kernels::Stock);
+  Record record = summarize(scores);
+  const std::vector<StoredTensor> widened =
+      splits ? widened_weights(original.stored(), quantized.stored()) : std::vector<StoredTensor>();
+  if (widened.empty()) return record;
+
+  const double total = mean_score(scores, &TokenScore::divergence);
+  const double weights = std::min(total, mean_score(score_tokens(original, original.with(widened),
+                                                                 text, resources, Kernels::Fast),
+                                                    &TokenScore::divergence));
+  const bool would_pay = total - weights > kShareWorthSmoothing * total &&
+                         total > kLeastWorthSmoothing && can_smooth(original.stored()) &&
+                         !is_marked_smoothed(quantized.stored().metadata);
+  append(record, {{"kl_from_weights", "KL divergence from weights", weights},
+                  {"kl_from_activations", "  from rounded activations", total - weights},
+                  {"suggests_smooth", would_pay ? "  --smooth would lower that" : "", would_pay}});
+  return record;
 }
 
 }  // namespace bitlathe

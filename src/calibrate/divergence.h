@@ -18,8 +18,9 @@ inline std::size_t scored_outputs(std::size_t chunk_tokens) {
 }
 
 /// Runs both models on each chunk with the kernels that llama.cpp's users run, and scores its
-/// second half, as llama-perplexity does.
+/// second half, as llama-perplexity does. With `splits`, they run again with no activation rounded,
+/// which tells how much of the loss is in the weights.
 Record compare_predictions(const RunnableModel& original, const RunnableModel& quantized,
-                           const TextChunks& text, const Resources& resources);
+                           const TextChunks& text, const Resources& resources, bool splits);
 
 }  // namespace bitlathe

@@ -6,6 +6,7 @@
 #include <iterator>
 #include <sstream>
 
+#include "calibrate/smoothing_pass.h"
 #include "core/fail.h"
 
 namespace bitlathe {
@@ -70,7 +71,7 @@ void share_rounding(const Plan& plan, const Calibration& calibration, Interval s
 }
 
 void do_part(std::string_view text, const GgufModel& model, Plan plan,
-             const CalibrationRecipe& recipe, const std::filesystem::path& output,
+             const CalibrationRecipe& recipe, bool smooths, const std::filesystem::path& output,
              const Context& context) {
   const WorkPart part = WorkPart::parse(text);
   const auto work = std::make_shared<WorkFolder>(output, part.fingerprint, WorkFolder::Use::Shared);
@@ -82,7 +83,8 @@ void do_part(std::string_view text, const GgufModel& model, Plan plan,
   const std::vector<DType> types = work->require<DType>("types");
   for (std::size_t i = 0; i < types.size(); ++i) plan.tensors[i].dtype = types[i];
   const Calibration calibration = start_calibration(
-      model, recipe, nullptr, {rounded_names(plan), 0, false, false}, work, context);
+      model, recipe, nullptr, {rounded_names(plan), 0, false, false, smooths}, work, context);
+  plan = smoothed_plan(std::move(plan), calibration.smoothed.get());
   part.depths.empty() ? round_stages(plan, calibration, part.range)
                       : save_states(calibration, part.range, part.depths);
 }

@@ -22,7 +22,7 @@ void share_rounding(const Plan& plan, const Calibration& calibration, Interval s
 
 /// `plan` has the run's tensors, in any types.
 void do_part(std::string_view part, const GgufModel& model, Plan plan,
-             const CalibrationRecipe& recipe, const std::filesystem::path& output,
+             const CalibrationRecipe& recipe, bool smooths, const std::filesystem::path& output,
              const Context& context);
 
 }  // namespace bitlathe

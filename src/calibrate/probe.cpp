@@ -142,8 +142,12 @@ void Probes::merge_streams(std::size_t fresh) {
   }
 }
 
-void measure_divergences(const RunnableModel& model, const TextChunks& text,
+void measure_divergences(const RunnableModel& original, const TextChunks& text,
                          std::span<Outcome> outcomes, std::size_t memory_limit) {
+  // A smoothed tensor fits only among other smoothed ones.
+  std::vector<StoredTensor> sources(outcomes.size());
+  std::ranges::transform(outcomes, sources.begin(), &Outcome::original);
+  const RunnableModel model = original.with(sources);
   std::map<std::string_view, std::size_t> lossy;
   for (std::size_t i = 0; i < outcomes.size(); ++i) {
     if (!outcomes[i].is_lossy()) continue;

@@ -65,8 +65,8 @@ class Probes {
   std::map<std::size_t, double> divergences_;
 };
 
-/// Gives each lossy outcome its divergence. `model` is the original.
-void measure_divergences(const RunnableModel& model, const TextChunks& text,
+/// Gives each lossy outcome its divergence.
+void measure_divergences(const RunnableModel& original, const TextChunks& text,
                          std::span<Outcome> outcomes, std::size_t memory_limit);
 
 }  // namespace bitlathe

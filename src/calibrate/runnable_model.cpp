@@ -25,6 +25,16 @@ RunnableModel::RunnableModel(const GgufModel& model, const std::string& device,
   for (const StoredTensor& stored : model.tensors) tensors_[stored.name] = &stored;
 }
 
+RunnableModel RunnableModel::with(std::span<const StoredTensor> changed) const {
+  RunnableModel other = *this;
+  for (const StoredTensor& tensor : changed) {
+    const auto found = other.tensors_.find(tensor.name);
+    if (found != other.tensors_.end() && found->second->meta == tensor.meta)
+      found->second = &tensor;
+  }
+  return other;
+}
+
 const StoredTensor& RunnableModel::tensor(const std::string& name) const {
   if (const auto found = tensors_.find(name); found != tensors_.end()) return *found->second;
   fail(ErrorCode::Unsupported,

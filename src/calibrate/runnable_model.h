@@ -18,6 +18,11 @@ class RunnableModel {
   /// `model` must outlive this.
   RunnableModel(const GgufModel& model, const std::string& device, const Context& context);
 
+  /// The same model with other values in the tensors of these names, which have the same types and
+  /// shapes, and must outlive it.
+  [[nodiscard]] RunnableModel with(std::span<const StoredTensor> changed) const;
+
+  /// As it was before any such change.
   [[nodiscard]] const GgufModel& stored() const { return stored_; }
   [[nodiscard]] const LlamaModel& llama() const { return *llama_; }
   [[nodiscard]] const std::string& device() const { return device_; }
@@ -47,7 +52,7 @@ class RunnableModel {
   const GgufModel& stored_;
   std::string device_;
   const Context& context_;
-  std::unique_ptr<LlamaModel> llama_;
+  std::shared_ptr<const LlamaModel> llama_;
   std::map<std::string_view, const StoredTensor*> tensors_;
 };
 

@@ -16,6 +16,7 @@
 #include "files/stored/decoded.h"
 #include "files/tensor_file/tensor_file.h"
 #include "models/open_tensors.h"
+#include "models/smoothing.h"
 #include "report/fields.h"
 #include "tensor/scaled_tiles.h"
 
@@ -111,6 +112,17 @@ bool is_checkpoint(const TensorFile& file) {
          is_present(file.files[0].parent_path() / "config.json");
 }
 
+/// A smoothed file's weights are compared with the original's as they were just before rounding.
+void match_smoothing(TensorFile& original, const TensorFile& quantized, const Context& context) {
+  if (quantized.container != Container::Gguf ||
+      (original.container != Container::Gguf && !is_checkpoint(original)))
+    return;
+  const GgufModel written = read_gguf(quantized.files[0]);
+  if (!is_marked_smoothed(written.metadata)) return;
+  const GgufModel model = open_language_model(original.files[0].string(), context);
+  original.tensors = SmoothedTensors(model, find_smoothing(model, written, context)).tensors;
+}
+
 Report compare_tensors(const CompareFilesOptions& options, const Context& context) {
   TensorFile original = open_tensors(options.original, context);
   const TensorFile quantized = open_tensors(options.quantized, context);
@@ -121,6 +133,7 @@ Report compare_tensors(const CompareFilesOptions& options, const Context& contex
          "--data runs two models, and {} holds only tensors; leave it out to compare those",
          file->files[0].string());
   }
+  match_smoothing(original, quantized, context);
   Matching matching = match(original, quantized);
   if (matching.pairs.empty() && quantized.container == Container::Gguf && is_checkpoint(original)) {
     // Under GGUF's names, and in its order of rows.

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include <numeric>
 #include "calibrate/budget.h"
 #include "calibrate/divergence.h"
+#include "calibrate/importance_pass.h"
 #include "calibrate/text_writer.h"
 #include "commands/options.h"
 #include "core/fail.h"
@@ -34,39 +34,6 @@ struct ModelAndText {
   ChunkedText text;
 };
 
-struct Importances {
-  std::vector<ImatrixEntry> entries;
-  Coverage coverage;
-};
-
-Importances gather_importances(const ModelAndText& run, std::size_t memory_limit) {
-  const std::size_t runs = run.text.chunks.size();
-  const auto graph = run.model.trace(run.text.chunks, run.chunk_tokens);
-  Watched watched;
-  for (const Stage& stage : graph->stages()) {
-    std::vector<std::size_t>& sites = watched.emplace_back(stage.sites.size());
-    std::iota(sites.begin(), sites.end(), 0);
-  }
-  Budget budget(run.model);
-  budget.add_pass(*graph, runs, watched, Hessian::Form::Diagonal);
-  LayerRunner runner(run.model, *graph, runs,
-                     budget.share_out(memory_limit, std::filesystem::temp_directory_path()));
-
-  Importances found;
-  for (std::size_t stage = 0; stage < watched.size(); ++stage) {
-    report_progress(run.model.context(), {"running layers", stage, watched.size()});
-    for (const auto& inputs : gather_inputs(runner, run.model.load(*graph, stage), watched[stage],
-                                            Hessian::Form::Diagonal)) {
-      const std::span<const Hessian> hessians = inputs->own_hessians();
-      for (const std::string& weight : inputs->site().weights) {
-        found.entries.push_back({weight, {hessians.begin(), hessians.end()}});
-        found.coverage.add(inputs->coverage(weight));
-      }
-    }
-  }
-  return found;
-}
-
 }  // namespace
 
 Report calibrate_language_model(const CalibrateFileOptions& options, const Context& context) {
@@ -85,7 +52,8 @@ Report calibrate_language_model(const CalibrateFileOptions& options, const Conte
   const CalibrationRecipe recipe = calibration_recipe(options);
   const ModelAndText run(input, recipe, context);
   refuse_to_replace(run.stored.files, output);
-  const auto [entries, coverage] = gather_importances(run, recipe.memory_limit);
+  const auto [entries, coverage] = gather_importances(
+      run.model, run.text.chunks, recipe.memory_limit, std::filesystem::temp_directory_path());
   write_imatrix(entries, text_path.filename().string(), run.text.chunks.size(), run.chunk_tokens,
                 file);
   file.commit();
@@ -123,10 +91,11 @@ void compare_language_models(const CompareFilesOptions& options, std::span<Outco
   const TextChunks& text = run.text.chunks;
   Budget budget(run.model);
   budget.add_comparison(
-      *run.model.trace(std::span(text).first(1), scored_outputs(run.chunk_tokens)), text.size());
+      *run.model.trace(std::span(text).first(1), scored_outputs(run.chunk_tokens)), text.size(),
+      !outcomes.empty());
   const Resources resources =
       budget.share_out(recipe.memory_limit, std::filesystem::temp_directory_path());
-  append(report.summary, compare_predictions(run.model, other, text, resources));
+  append(report.summary, compare_predictions(run.model, other, text, resources, !outcomes.empty()));
   if (!outcomes.empty()) measure_divergences(run.model, text, outcomes, recipe.memory_limit);
   report.warnings.insert(report.warnings.end(), run.text.warnings.begin(), run.text.warnings.end());
   // Hundreds of weight errors would bury the figures that matter more.

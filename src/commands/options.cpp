@@ -71,6 +71,7 @@ void check_outputs(const QuantizeFileOptions& options, OutputKind kind) {
       {"--lora",         !options.lora.empty(),              ToGguf},
       {"--mmproj",       !options.mmproj.empty(),            ToGguf},
       {"--imatrix",      !options.imatrix.empty(),           ToGguf},
+      {"--smooth",       options.smooth,                     ToGguf},
       {"--calibration",  sources != 0,                       ToGguf | ToOnnx},
       {"a second --calibration", sources > 1,                ToGguf},
       {"--tokens",       options.tokens != 0,                ToGguf},
@@ -131,6 +132,9 @@ Recipe recipe_for(const QuantizeFileOptions& options) {
       !is_calibrated && !first_text_option(options).empty(),
       fmt::format("{} applies to calibration; give --calibration too", first_text_option(options)));
   refuse(
+      options.smooth && !is_calibrated && options.imatrix.empty(),
+      "--smooth goes by the sizes of the model's activations; give --calibration or --imatrix too");
+  refuse(
       options.cluster.workers != 0 && (!is_calibrated || !options.cluster.run),
       "a cluster shares the work of calibration; give `calibration` or `size`, and a way to run");
   refuse(
@@ -153,6 +157,7 @@ Recipe recipe_for(const QuantizeFileOptions& options) {
                    .cluster = options.cluster,
                    .validation = options.validation,
                    .max_error = options.max_error,
+                   .smooths = options.smooth,
                    .locates_loss = !options.report.empty(),
                    .replaces_folder = options.force,
                    .dry_run = options.dry_run};

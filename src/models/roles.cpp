@@ -46,6 +46,15 @@ constexpr auto kRoleParts = std::to_array<RolePart>({
 /// the attention's output.
 constexpr std::string_view kWithoutFfnNorm = "glm4moe gpt-oss qwen35 qwen35moe qwen3next";
 
+/// In these, a norm's result goes to the matrices that kRoleParts gives it, and nowhere else.
+constexpr std::string_view kFoldable =
+    "deepseek2 gemma3 gemma4 glm4moe gpt-oss gpt2 granite lfm2 llama minimax-m2 mistral3 nemotron_h "
+    "nemotron_h_moe phi3 qwen2 qwen3 qwen35 qwen35moe qwen3moe qwen3vl qwen3vlmoe smollm3";
+/// Their other matrices.
+constexpr std::string_view kOutsideFolds =
+    ".attn_output. .ffn_down .attn_k_b. .attn_v_b. .attn_kv_b. .ssm_out. .ssm_conv1d. .ssm_a .ssm_d "
+    ".ssm_norm. .shortconv.conv. .shortconv.out_proj. .inp_gate. .proj. .nextn. _exps.bias";
+
 struct SpecialParts {
   /// Names with spaces between, or one of the two words below.
   std::string_view architectures;
@@ -125,7 +134,10 @@ LayeredName::LayeredName(std::string_view name) : head(name) {
 GgufRoles::GgufRoles(const GgufModel& model)
     : architecture_(model.metadata.text("general.architecture").value_or("")),
       knows_architecture_(lists_word(kKnownArchitectures, architecture_)),
-      is_tied_(std::ranges::count(model.tensors, kOutputName, &StoredTensor::name) == 0) {}
+      is_tied_(std::ranges::count(model.tensors, kOutputName, &StoredTensor::name) == 0),
+      has_gates_(std::ranges::any_of(model.tensors, [](const StoredTensor& tensor) {
+        return holds_any_part(tensor.name, ".ffn_gate.weight .ffn_gate_shexp.weight");
+      })) {}
 
 Role GgufRoles::role(std::string_view name) const {
   if (!name.ends_with("weight")) return Role::NotAWeight;
@@ -152,11 +164,34 @@ std::optional<std::string> GgufRoles::norm_before(std::string_view name) const {
     return std::string(name.substr(0, layer_end)).append("pre_ffw_norm_2");
   for (const RolePart& row : kRoleParts) {
     if (row.norm.empty() || !name.substr(layer_end).starts_with(row.part)) continue;
-    const bool is_renamed = row.norm == "ffn_norm" && lists_word(kWithoutFfnNorm, architecture_);
-    return std::string(name.substr(0, layer_end))
-        .append(is_renamed ? "post_attention_norm" : row.norm);
+    std::string_view norm = row.norm;
+    if (norm == "ffn_norm" && lists_word(kWithoutFfnNorm, architecture_))
+      norm = "post_attention_norm";
+    // Each of Nemotron-H's layers does one thing, and has one norm.
+    if (architecture_.starts_with("nemotron_h")) norm = "attn_norm";
+    return std::string(name.substr(0, layer_end)).append(norm);
   }
   return std::nullopt;
+}
+
+std::optional<std::string> GgufRoles::maker_of_inputs(std::string_view name) const {
+  if (!lists_word(kFoldable, architecture_) || layer(name) < 0 || !name.ends_with(".weight"))
+    return std::nullopt;
+  const std::string_view part = LayeredName(name).tail;
+  const std::string layer_name(name.substr(0, name.size() - part.size()));
+  // Gemma 4 normalises its values, and its router reads the residual stream.
+  if (architecture_ == "gemma4" &&
+      (part == ".attn_output.weight" || part == ".ffn_gate_inp.weight"))
+    return std::nullopt;
+  if (part == ".attn_output.weight") return layer_name + ".attn_v";
+  if (has_gates_ && part == ".ffn_down.weight") return layer_name + ".ffn_up";
+  if (has_gates_ && part == ".ffn_down_shexp.weight") return layer_name + ".ffn_up_shexp";
+  return norm_before(name);
+}
+
+bool GgufRoles::reads_no_fold(std::string_view name) const {
+  return holds_any_part(name, kOutsideFolds) ||
+         (architecture_ == "gemma4" && contains(name, ".ffn_gate_inp."));
 }
 
 int GgufRoles::layer(std::string_view name) {

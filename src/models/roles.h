@@ -53,6 +53,11 @@ class GgufRoles {
   [[nodiscard]] Role role(std::string_view name) const;
   /// The norm whose result the matrix multiplies, without ".weight" or ".bias".
   [[nodiscard]] std::optional<std::string> norm_before(std::string_view name) const;
+  /// The norm or matrix, named likewise, each of whose output channels can be divided by what the
+  /// matching columns of this weight are multiplied by. Empty unless that is known to be exact.
+  [[nodiscard]] std::optional<std::string> maker_of_inputs(std::string_view name) const;
+  /// For a matrix that has none: whether it is known not to read another weight's maker either.
+  [[nodiscard]] bool reads_no_fold(std::string_view name) const;
 
   /// Counted from 0, or -1 for a tensor outside the repeated layers.
   static int layer(std::string_view name);
@@ -65,6 +70,8 @@ class GgufRoles {
   std::string architecture_;
   bool knows_architecture_;
   bool is_tied_;
+  /// Whether each feed-forward has a gate of its own, and so is linear in its up projection.
+  bool has_gates_;
 };
 
 /// What holds a weight of a Hugging Face checkpoint. A checkpoint does not record its modules'

@@ -117,6 +117,21 @@ std::span<float> read_floats(const StoredTensor& source, std::size_t first, std:
   return values;
 }
 
+/// `change` is also told the index of the first value.
+StoredTensor mapped_by_place(StoredTensor source,
+                             std::function<void(std::size_t, std::span<float>)> change) {
+  StoredTensor view = as_f32(std::move(source));
+  view.read = shared_reader(
+      [from = view, apply = std::move(change)](std::size_t offset, std::span<std::byte> out) {
+        Scratch<float> scratch;
+        const std::span<float> values =
+            read_floats(from, offset / sizeof(float), out.size() / sizeof(float), scratch);
+        apply(offset / sizeof(float), values);
+        std::ranges::copy(std::as_bytes(values), out.begin());
+      });
+  return view;
+}
+
 }  // namespace
 
 StoredTensor gathered(StoredTensor source, std::size_t axis, std::size_t length,
@@ -239,16 +254,33 @@ StoredTensor reshaped(StoredTensor source, Shape shape) {
 }
 
 StoredTensor mapped(StoredTensor source, std::function<void(std::span<float>)> change) {
-  StoredTensor view = as_f32(std::move(source));
-  view.read = shared_reader(
-      [from = view, apply = std::move(change)](std::size_t offset, std::span<std::byte> out) {
-        Scratch<float> scratch;
-        const std::span<float> values =
-            read_floats(from, offset / sizeof(float), out.size() / sizeof(float), scratch);
-        apply(values);
-        std::ranges::copy(std::as_bytes(values), out.begin());
-      });
-  return view;
+  return mapped_by_place(
+      std::move(source),
+      [apply = std::move(change)](std::size_t, std::span<float> values) { apply(values); });
+}
+
+StoredTensor times_along(StoredTensor source, std::size_t axis, std::vector<float> factors) {
+  const Shape& shape = source.meta.shape();
+  require_view(axis < shape.size() && shape[axis] == factors.size(), "scaled", source);
+  std::size_t stride = 1;
+  for (std::size_t inner = axis + 1; inner < shape.size(); ++inner) stride *= shape[inner];
+  return mapped_by_place(std::move(source), [stride, held = std::move(factors)](
+                                                std::size_t first, std::span<float> values) {
+    // In runs that share a factor, or along the last axis in runs of factors.
+    while (!values.empty()) {
+      const std::size_t index = first / stride % held.size();
+      const std::size_t count =
+          std::min(values.size(), stride == 1 ? held.size() - index : stride - first % stride);
+      const float* factor = &held[index];
+      if (stride == 1) {
+        for (std::size_t i = 0; i < count; ++i) values[i] *= factor[i];
+      } else {
+        for (float& value : values.first(count)) value *= *factor;
+      }
+      values = values.subspan(count);
+      first += count;
+    }
+  });
 }
 
 StoredTensor plus(StoredTensor source, float addend) {

@@ -57,6 +57,8 @@ StoredTensor transposed(StoredTensor source);
 StoredTensor mapped(StoredTensor source, std::function<void(std::span<float>)> change);
 StoredTensor plus(StoredTensor source, float addend);
 StoredTensor times(StoredTensor source, float factor);
+/// With a factor for each index of an axis.
+StoredTensor times_along(StoredTensor source, std::size_t axis, std::vector<float> factors);
 /// -exp(x), as state-space layers want their A_log.
 StoredTensor negated_exp(StoredTensor source);
 

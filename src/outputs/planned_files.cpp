@@ -45,6 +45,7 @@ Report report_on(const PlannedFiles& planned, const WrittenFiles& written, const
   std::optional<std::span<const ErrorMeasures>> measures;
   if (!recipe.dry_run) measures = written.measures.front();
   Report report = report_plan(recipe.input, recipe.output, plan, planned.input_bytes, measures);
+  append(report.summary, planned.fields);
   for (const PlannedFile& other : std::span(planned.files).subspan(1)) {
     std::ranges::copy(other.plan.warnings, std::back_inserter(report.warnings));
     if (report.tables.back().key != "other_files")

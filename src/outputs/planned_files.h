@@ -33,6 +33,8 @@ struct PlannedFiles {
   bool in_folder = false;
   /// Added to the error for NaN or infinity.
   std::string_view non_finite_cure = {};
+  /// For the report's summary.
+  Record fields = {};
 
   // Only after calibration.
   std::shared_ptr<WorkFolder> work = {};

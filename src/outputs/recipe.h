@@ -32,6 +32,7 @@ struct Recipe {
   std::optional<double> max_error = {};
   std::optional<RangeMethod> range = {};
 
+  bool smooths = false;
   bool locates_loss = false;
   bool replaces_folder = false;
   bool dry_run = false;

@@ -34,6 +34,7 @@ class Page {
     add_answers();
     for (const std::string& warning : report_.warnings)
       add(R"(<p class="warning">{}</p>)", escaped(warning));
+    add_split();
     add_locations();
     add_suggestions();
     add_histograms();
@@ -182,6 +183,16 @@ class Page {
     } else {
       add_answer(kQuestion, "-", "no override to suggest");
     }
+  }
+
+  void add_split() {
+    if (!has("kl_from_weights")) return;
+    add(R"(<p id="split">Of the KL divergence, {:.3g} is from the weights. The other {:.3g} is from )"
+        "activations, which llama.cpp rounds to 8 bits.",
+        number(report_.summary, "kl_from_weights"), number(report_.summary, "kl_from_activations"));
+    if (std::get<bool>(find(report_.summary, "suggests_smooth")->value))
+      add(R"( <code class="flag">--smooth</code> would lower that part, at no cost in size.)");
+    add("</p>\n");
   }
 
   void add_locations() {
