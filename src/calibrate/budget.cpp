@@ -25,6 +25,9 @@ constexpr std::size_t kWidenedRows = 1024;
 constexpr double kRoundingRate = 20e6;
 constexpr double kEfficiency = 0.75;
 
+/// Measured peaks pass the estimate by up to 7%, which the allocator and small buffers take.
+std::size_t with_margin(std::size_t bytes) { return bytes + bytes / 10; }
+
 std::size_t logit_bytes(const LlamaGraph& graph) { return graph.stages().back().state_bytes; }
 
 }  // namespace
@@ -130,7 +133,7 @@ std::size_t Budget::disk(const Resources& resources) const {
 
 Resources Budget::share_out(std::size_t limit, const std::filesystem::path& folder) const {
   Resources resources = {1, 1, folder, folder};
-  if (const std::size_t least = peak(resources); least > limit) {
+  if (const std::size_t least = with_margin(peak(resources)); least > limit) {
     fail(ErrorCode::LimitExceeded,
          "running this model needs more than {} of memory; give --max-memory {} or more",
          megabytes(limit), megabytes(round_up(least, 1'000'000)));
@@ -138,7 +141,7 @@ Resources Budget::share_out(std::size_t limit, const std::filesystem::path& fold
   const auto attempt = [&](const auto& change) {
     Resources more = resources;
     change(more);
-    if (peak(more) <= limit) resources = more;
+    if (with_margin(peak(more)) <= limit) resources = more;
   };
   for (int thread = 1; thread < model_.context().threads(); ++thread) {
     if (model_.llama().is_on_cpu()) attempt([](Resources& more) { ++more.runners; });
