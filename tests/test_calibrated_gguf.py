@@ -291,5 +291,9 @@ def test_a_trained_model_loses_less_with_calibration(bitlathe, tmp_path):
     bitlathe("quantize", source, "-o", plain)
     bitlathe("quantize", source, "-o", calibrated, "--calibration", text, "--tokens", 2048)
     unseen = ("--data", docs / "architecture.md", "--tokens", 512)
-    before, after = (bitlathe("compare", source, path, *unseen) for path in (plain, calibrated))
+    # GPT-2 loses most by llama.cpp's rounding of activations, which hides what the weights lose.
+    widened = [path.with_suffix(".f32.gguf") for path in (plain, calibrated)]
+    for path, wide in zip((plain, calibrated), widened, strict=True):
+        bitlathe("dequantize", path, "-o", wide)
+    before, after = (bitlathe("compare", source, path, *unseen) for path in widened)
     assert after["kl_divergence"] < 0.8 * before["kl_divergence"]
