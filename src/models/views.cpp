@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "codecs/codec.h"
+#include "codecs/floats.h"
 #include "core/fail.h"
 #include "core/sizes.h"
 #include "files/stored/decoded.h"
@@ -309,11 +310,14 @@ StoredTensor rounded_to(StoredTensor source, DType dtype) {
     const std::size_t bytes = block_bytes(dtype);
     Scratch<float> scratch;
     const std::span<float> values = read_floats(from, offset / bytes, out.size() / bytes, scratch);
-    if (const auto unfit = convert_elements(DType::F32, std::as_bytes(values).data(), values.size(),
-                                            dtype, out.data())) {
+    const Codec& codec = codec_of(dtype);
+    // NaN and infinity are for the reader to judge.
+    const auto unfit = find_unencodable(values, codec.largest);
+    if (unfit && std::isfinite(values[*unfit])) {
       fail(ErrorCode::OutOfRange, "\"{}\" has {:g}, which {} cannot hold", from.name,
-           values[*unfit], dtype_name(dtype));
+           values[*unfit], codec.name);
     }
+    codec.encode({values}, out.data());
   });
   view.meta = TensorMeta::from_shape(view.meta.shape(), dtype);
   return view;
