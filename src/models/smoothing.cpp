@@ -75,7 +75,8 @@ std::vector<double> channel_squares(const GgufModel& model, const Fold& fold,
 
 /// Both are sums of squares. A channel's factor is the square root of its inputs' size over its
 /// weights' size, which shares the unevenness equally between them, relative to the median
-/// channel's. No channel is made larger: in trials that gained nothing.
+/// channel's. It is rounded down, as a column that grows coarsens the steps of its neighbours. No
+/// channel is made larger: in trials that gained nothing.
 void choose_exponents(std::span<const double> inputs, std::span<const double> weights,
                       std::span<std::int8_t> exponents) {
   std::vector<double> wanted(inputs.size());
@@ -89,7 +90,7 @@ void choose_exponents(std::span<const double> inputs, std::span<const double> we
   for (std::size_t i = 0; i < wanted.size(); ++i) {
     if (!std::isfinite(wanted[i])) continue;
     exponents[i] = static_cast<std::int8_t>(
-        std::lround(std::clamp(wanted[i] - known[known.size() / 2], 0.0, kLargestExponent)));
+        std::clamp(wanted[i] - known[known.size() / 2], 0.0, kLargestExponent));
   }
 }
 
