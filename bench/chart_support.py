@@ -4,15 +4,11 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
-from bench.language_support import Comparison
+from bench.language_support import Result
 
 WIDTH, HEIGHT = 720, 330
 LEFT, RIGHT, TOP, BOTTOM = 62, 700, 62, 282
-SERIES = {
-    "llama-quantize with an imatrix": "#8a8a8a",
-    "bitlathe --calibration": "#1f77b4",
-    "bitlathe --size": "#d95f02",
-}
+COLOURS = ("#8a8a8a", "#222222", "#1f77b4", "#d95f02")
 
 
 def label(x: float, y: float, text: str, anchor: str = "middle", style: str = "") -> str:
@@ -40,9 +36,9 @@ def panel(name: str, series: list[list[tuple[int, float]]]) -> Iterator[str]:
         if TOP <= y(tick) <= BOTTOM:
             yield f'<path d="M{LEFT} {y(tick):.1f}H{RIGHT}" stroke="#e4e4e4"/>'
             yield label(LEFT - 6, y(tick) + 4, f"{tick:g}", "end")
-    for size in range(math.ceil(least / 5) * 5, math.floor(most) + 1, 5):
+    for size in range(math.ceil(least / 100) * 100, math.floor(most) + 1, 100):
         yield label(x(size), BOTTOM + 18, str(size))
-    for line, colour in zip(series, SERIES.values(), strict=True):
+    for line, colour in zip(series, COLOURS, strict=True):
         places = [(x(size / 1e6), y(divergence)) for size, divergence in sorted(line)]
         path = " ".join(f"{px:.1f},{py:.1f}" for px, py in places)
         yield f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="2"/>'
@@ -50,17 +46,17 @@ def panel(name: str, series: list[list[tuple[int, float]]]) -> Iterator[str]:
             yield f'<circle cx="{px:.1f}" cy="{py:.1f}" r="3.5" fill="{colour}"/>'
 
 
-def write_chart(presets: list[Comparison], sizes: list[Comparison], path: Path) -> None:
+def write_chart(model: str, results: dict[str, list[Result]], path: Path) -> None:
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{HEIGHT}"'
         ' font-family="sans-serif" font-size="13" fill="#222">',
         f'<rect width="{WIDTH}" height="{HEIGHT}" fill="white"/>',
     ]
-    for i, (title, colour) in enumerate(SERIES.items()):
-        parts.append(f'<circle cx="{70 + 250 * i}" cy="18" r="5" fill="{colour}"/>')
-        parts.append(label(80 + 250 * i, 22, title, "start"))
-    results = [[row.stock for row in presets]]
-    results += [[row.ours for row in rows] for rows in (presets, sizes)]
-    series = [[(each.size, each.divergences["evaluation"]) for each in line] for line in results]
-    parts += panel(presets[0].model, series)
+    for i, (title, colour) in enumerate(zip(results, COLOURS, strict=True)):
+        parts.append(f'<circle cx="{70 + 165 * i}" cy="18" r="5" fill="{colour}"/>')
+        parts.append(label(80 + 165 * i, 22, title, "start"))
+    series = [
+        [(each.size, each.divergences["evaluation"]) for each in line] for line in results.values()
+    ]
+    parts += panel(f"{model}, calibrated and judged on different Wikipedia articles", series)
     path.write_text("\n".join([*parts, "</svg>\n"]))

@@ -75,9 +75,16 @@ def stock_imatrix(name: str, options: Options) -> Path:
     return CACHE / f"{name}-imatrix.gguf"
 
 
-def stock_quantize(model: Path, output: Path, preset: str, imatrix: Path | None) -> None:
+class Recipe(NamedTuple):
+    preset: str
+    # {regex: type}, as for --tensor-type.
+    tensor_types: dict[str, str]
+
+
+def stock_quantize(model: Path, output: Path, preset: str | Recipe, imatrix: Path | None) -> None:
     """The current library's quantizer, tuned to this CPU; the program on the PATH is neither."""
-    llama_cpp.quantize(model, output, preset, imatrix, THREADS)
+    preset, tensor_types = preset if isinstance(preset, Recipe) else (preset, {})
+    llama_cpp.quantize(model, output, preset, imatrix, THREADS, tensor_types)
 
 
 def predictions(model: Path, text: str, options: Options) -> Any:
@@ -109,8 +116,11 @@ class Result(NamedTuple):
     reported: float | None = None
 
 
-def stock_result(name: str, preset: str, imatrix: Path | None, options: Options) -> Result:
-    key = f"{name}-{preset}-{'imatrix' if imatrix else 'plain'}"
+def stock_result(name: str, preset: str | Recipe, imatrix: Path | None, options: Options) -> Result:
+    types = (
+        [preset.preset, *preset.tensor_types.values()] if isinstance(preset, Recipe) else [preset]
+    )
+    key = "-".join([name, *types, "imatrix" if imatrix else "plain"])
 
     def measure() -> Result:
         model, output = float_model(name), CACHE / f"{key}.gguf"
@@ -152,8 +162,13 @@ def print_comparisons(title: str, comparisons: Iterable[Comparison]) -> None:
         for text in TEXTS:
             theirs, own = stock.divergences[text], ours.divergences[text]
             cells += [f"{theirs:.4f}", f"{own:.4f} ({own / theirs:.2f}x)"]
+        cells += [
+            f"{stock.seconds:.0f}",
+            f"{ours.seconds:.0f} ({ours.seconds / stock.seconds:.2f}x)",
+        ]
         return [*cells, f"{ours.reported:.4f}" if ours.reported else ""]
 
     header = [title, "preset", "stock MB", "our MB"]
     header += [f"{side}, {text}" for text in TEXTS for side in ("stock", "ours")]
-    print_table([*header, "reported"], (row(*comparison) for comparison in comparisons))
+    header += ["stock s", "our s", "reported"]
+    print_table(header, (row(*comparison) for comparison in comparisons))

@@ -69,10 +69,15 @@ def image_embeddings(mmproj, model, rgb_pixels):
     return np.frombuffer(output[4:], np.float32).reshape(-1, np.frombuffer(output[:4], np.int32)[0])
 
 
-def quantize(model, output, preset, imatrix=None, threads=1):
-    """What llama-quantize does, by llama_model_quantize. No output is a dry run. Gives the log."""
+def quantize(model, output, preset, imatrix=None, threads=1, tensor_types=None):
+    """What llama-quantize does, by llama_model_quantize. No output is a dry run. Gives the log.
+
+    `tensor_types` is {regex: type}, as for --tensor-type.
+    """
     name = "ALL_F32" if preset == "f32" else f"MOSTLY_{preset.upper()}"
     arguments = (model, output or "", gguf.LlamaFileType[name].value, threads, imatrix or "")
+    for pattern, kind in (tensor_types or {}).items():
+        arguments += (pattern, gguf.GGMLQuantizationType[kind.upper()].value)
     return run(ORACLE, "quantize", *arguments).stderr.decode("latin-1")
 
 

@@ -1,14 +1,17 @@
 // The current llama.cpp as a judge, for tests/llama_cpp.py. Numbers come and go as raw bytes.
 //
-//   llama_oracle tokenize MODEL                       text in, i32 ids out
-//   llama_oracle logits MODEL                         i32 ids in, f32 logits after each out
-//   llama_oracle predict MODEL LENGTH THREADS         chunks of ids in, their second halves' logits
-//   out llama_oracle embeddings MODEL                     i32 ids in, f32 pooled vector or scores
-//   out llama_oracle image MODEL PROJECTOR WIDTH HEIGHT   RGB bytes in, an i32 width and f32 rows
-//   out llama_oracle quantize MODEL OUTPUT FILE_TYPE THREADS IMATRIX llama_oracle serve PORT a CPU
-//   on loopback, by ggml's RPC back end
+// Its arguments are one of these:
 //
-// For `quantize`, an empty OUTPUT makes a dry run, and IMATRIX is a GGUF file or empty.
+//   tokenize MODEL                        text in, i32 ids out
+//   logits MODEL                          i32 ids in, f32 logits after each out
+//   predict MODEL LENGTH THREADS          chunks of ids in, their second halves' logits out
+//   embeddings MODEL                      i32 ids in, f32 pooled vector or scores out
+//   image MODEL PROJECTOR WIDTH HEIGHT    RGB bytes in, an i32 width and f32 rows out
+//   quantize MODEL OUTPUT FILE_TYPE THREADS IMATRIX [REGEX TYPE]...
+//   serve PORT                            a CPU on loopback, by ggml's RPC back end
+//
+// For `quantize`, an empty OUTPUT makes a dry run, IMATRIX is a GGUF file or empty, and each pair
+// is a --tensor-type, with ggml's number for the type.
 #include <ggml-cpp.h>
 #include <ggml-rpc.h>
 #include <llama-cpp.h>
@@ -184,9 +187,16 @@ std::vector<llama_model_imatrix_data> importance_in(ggml_context* tensors) {
   return entries;
 }
 
-void quantize(const char* path, const char* output, int file_type, int threads,
-              const char* imatrix) {
+void quantize(const char* path, const char* output, int file_type, int threads, const char* imatrix,
+              std::span<char*> tensor_types) {
   llama_model_quantize_params options = llama_model_quantize_default_params();
+  std::vector<llama_model_tensor_override> overrides;
+  for (std::size_t i = 0; i + 1 < tensor_types.size(); i += 2)
+    overrides.push_back({tensor_types[i], static_cast<ggml_type>(std::stoi(tensor_types[i + 1]))});
+  if (!overrides.empty()) {
+    overrides.push_back({nullptr, GGML_TYPE_COUNT});
+    options.tt_overrides = overrides.data();
+  }
   options.ftype = static_cast<llama_ftype>(file_type);
   options.nthread = threads;
   options.dry_run = *output == '\0';
@@ -223,8 +233,9 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape)
     embeddings(argv[2]);
   } else if (task == "image" && argc == 6) {
     image(argv[2], argv[3], std::stoi(argv[4]), std::stoi(argv[5]));
-  } else if (task == "quantize" && argc == 7) {
-    quantize(argv[2], argv[3], std::stoi(argv[4]), std::stoi(argv[5]), argv[6]);
+  } else if (task == "quantize" && argc >= 7) {
+    quantize(argv[2], argv[3], std::stoi(argv[4]), std::stoi(argv[5]), argv[6],
+             {argv + 7, argv + argc});
   } else if (task == "serve" && argc == 3) {
     serve(argv[2]);
   } else {
