@@ -144,6 +144,10 @@ class Parser {
                      "Rescale channels so that activations round better; LoRA adapters for the "
                      "input will not fit the output");
     command
+        .add_option("--effort", options->effort,
+                    "high also calibrates on text that the model writes: slower, and loses less")
+        ->type_name("default|high");
+    command
         .add_option("--calibration", options->calibrations,
                     "Text or JSONL to calibrate on, or auto to have the model write it; may be "
                     "repeated. For ONNX, samples")

@@ -7,7 +7,14 @@ import gguf
 import llama_cpp
 import numpy as np
 import pytest
-from generated import TEXT, correlate, shuffled_text, write_checkpoint, write_llama_gguf
+from generated import (
+    TEXT,
+    add_huge_channels,
+    correlate,
+    shuffled_text,
+    write_checkpoint,
+    write_llama_gguf,
+)
 
 
 @pytest.fixture(scope="module")
@@ -145,14 +152,7 @@ def test_experts_that_were_never_reached_are_counted_and_still_rounded(calibrate
     report, output = calibrated(experts, "--scheme", "q4_0")
     assert (report["expert_matrices_reached"], report["expert_matrices"]) == (24, 30)
     assert any("24 of 30" in warning for warning in report["warnings"])
-    before, after = (
-        next(
-            gguf.dequantize(t.data, t.tensor_type)
-            for t in gguf.GGUFReader(path).tensors
-            if "up_exps" in t.name
-        )
-        for path in (experts, output)
-    )
+    before, after = (decoded(path, "blk.0.ffn_up_exps.weight") for path in (experts, output))
     assert np.linalg.norm(after[4] - before[4]) < 0.1 * np.linalg.norm(before[4])
 
 
@@ -196,6 +196,44 @@ def test_the_models_own_text_is_the_same_every_time(bitlathe, calibrated, model,
     assert own < 0.7 * plain
 
 
+@pytest.mark.parametrize("sources", [(), ("--calibration", "auto")])
+def test_high_effort_adds_the_models_own_text(bitlathe, model, unseen, tmp_path, sources):
+    narrow, output = tmp_path / "narrow.txt", tmp_path / "out.gguf"
+    narrow.write_text("the cat counted the grain " * 1000)
+    command = ("quantize", model, "-o", output, "--calibration", narrow, "--tokens", 1024, *sources)
+    usual = bitlathe(*command, "--effort", "default")
+    usual_loss = judged(model, output, unseen)
+    high = bitlathe(*command, "--effort", "high")
+    assert (usual["calibration_tokens"], high["calibration_tokens"]) == (1024, 2048)
+    assert high["scored_tokens"] == usual["scored_tokens"]
+    if not sources:
+        assert high["original_perplexity"] == pytest.approx(usual["original_perplexity"])
+        assert judged(model, output, unseen) < 0.9 * usual_loss
+
+
+def decoded(path, name):
+    tensor = next(t for t in gguf.GGUFReader(path).tensors if t.name == name)
+    return gguf.dequantize(tensor.data, tensor.tensor_type)
+
+
+def test_an_attention_sinks_values_are_kept_more_exactly(calibrated, model, text, tmp_path):
+    ids, counts = np.unique(llama_cpp.token_ids(model, text.read_text())[:2048], return_counts=True)
+    token = ids[np.argmin(abs(counts - 8))]
+
+    def value_error(length):
+        def stretch(arrays):
+            arrays["token_embd.weight"][token] *= length
+
+        # The norm gives the matrix the same input, however long the token's state is.
+        path = write_llama_gguf(tmp_path / "sink.gguf", hidden=256, edit=stretch)
+        output = calibrated(path, "--scheme", "q4_0")[1]
+        seen = decoded(path, "token_embd.weight")[token] * decoded(path, "blk.0.attn_norm.weight")
+        before, after = (decoded(file, "blk.0.attn_v.weight") for file in (path, output))
+        return np.linalg.norm((after - before) @ seen) / length
+
+    assert value_error(64) < 0.4 * value_error(1)
+
+
 def test_a_checkpoint_is_calibrated_and_compared_directly(bitlathe, calibrated, text, tmp_path):
     checkpoint = write_checkpoint(tmp_path / "checkpoint", "gpt2", max_position_embeddings=128)
     report, output = calibrated(checkpoint, "--scheme", "q4_0")
@@ -224,6 +262,17 @@ def test_bits_go_where_the_output_needs_them(calibrated, tmp_path):
     assert tensors["blk.0.attn_k.weight"]["type"] == "f16"
     assert report["output_bytes"] <= report["weights"] * 5 / 8
     assert list(output.parent.iterdir()) == [model]
+
+
+def test_a_size_counts_what_rounding_activations_loses(calibrated, unseen, tmp_path):
+    model = write_llama_gguf(tmp_path / "huge.gguf", hidden=256, edit=add_huge_channels)
+    preset, output = calibrated(model, "--scheme", "q6_k")
+    preset_loss = judged(model, output, unseen)
+    report, output = calibrated(model, "--size", preset["output_bytes"])
+    # Huge channels crush fewer neighbours in blocks of 32.
+    types = {tensor["name"]: tensor["type"] for tensor in report["tensors"]}
+    assert types["blk.1.ffn_down.weight"] in ("q5_0", "q5_1", "q8_0")
+    assert judged(model, output, unseen) < 0.5 * preset_loss
 
 
 def test_an_impossible_size_is_refused_with_the_smallest(bitlathe, calibrated, experts, tmp_path):
@@ -276,6 +325,8 @@ def test_a_model_that_llama_cpp_cannot_run_is_explained(bitlathe, tmp_path):
         ["--size", "-1MB"],
         ["--calibration", "auto", "--max-memory", "lots"],
         ["--tokens", "512"],
+        ["--effort", "high"],
+        ["--calibration", "auto", "--effort", "most"],
     ],
 )
 def test_flags_that_make_no_sense_are_usage_errors(bitlathe, model, tmp_path, flags):

@@ -72,6 +72,9 @@ struct QuantizeFileOptions {
   /// For GGUF, with `calibration` or `imatrix`: rescale channels so that activations round better.
   /// Adapters and imatrices that were made for the input do not fit the output.
   bool smooth = false;
+  /// For GGUF, with `calibration` or `size`: "default" (or empty), or "high", which loses less and
+  /// takes about three times as long.
+  std::string effort = {};
 };
 
 Report quantize_file(const QuantizeFileOptions& options,

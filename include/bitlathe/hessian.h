@@ -62,6 +62,8 @@ class Hessian {
   std::size_t band_;
   /// [columns, band_]: a square for each band, of which the lower triangle is in use.
   std::vector<float> products_;
+  /// The part of the diagonal that damping spares. Empty if there is none.
+  std::vector<double> emphasized_;
   std::size_t samples_ = 0;
   std::size_t skipped_ = 0;
 };

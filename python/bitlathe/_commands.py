@@ -74,6 +74,7 @@ def quantize_file(
     context_tokens: int | None = None,
     device: str | None = None,
     smooth: bool = False,
+    effort: str | None = None,
     size: str | None = None,
     max_memory: str | None = None,
     validation: PathLike | None = None,

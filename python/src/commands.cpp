@@ -44,6 +44,7 @@ void bind_commands(nb::module_& module) {
       .def_rw("device", &QuantizeFileOptions::device)
       .def_rw("cluster", &QuantizeFileOptions::cluster)
       .def_rw("smooth", &QuantizeFileOptions::smooth)
+      .def_rw("effort", &QuantizeFileOptions::effort)
       .def_rw("size", &QuantizeFileOptions::size)
       .def_rw("max_memory", &QuantizeFileOptions::max_memory)
       .def_rw("validation", &QuantizeFileOptions::validation)

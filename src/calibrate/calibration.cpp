@@ -153,9 +153,11 @@ Calibration start_calibration(const GgufModel& stored, const CalibrationRecipe& 
   const bool writes_text = run.text.chunks.empty() || run.text.held_out.empty();
   if (writes_text && source == nullptr)
     fail(ErrorCode::Io, "the text is missing from {}", run.work->path().string());
-  const Extent extent = {length,
-                         writes_text ? divide_up(source->tokens(), length) : run.text.chunks.size(),
-                         writes_text ? held_out : run.text.held_out.size(), writes_text};
+  const Extent extent = {
+      length,
+      writes_text ? divide_up(source->tokens(), length) + divide_up(source->added_tokens(), length)
+                  : run.text.chunks.size(),
+      writes_text ? held_out : run.text.held_out.size(), writes_text};
 
   // Any text has the graphs of the real one.
   const TextChunks sample = {std::vector<Token>(length)};

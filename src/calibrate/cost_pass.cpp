@@ -59,7 +59,8 @@ class CostPass {
       const StageWeights weights = model.load(*graph, stage);
       const std::vector<Probes::Change> changes =
           round_stage(graph->stages()[stage],
-                      gather_inputs(runner, weights, watched[stage], Hessian::Form::Full));
+                      gather_inputs(runner, weights, watched[stage], Hessian::Form::Full,
+                                    /*measures_activation_rounding=*/true));
       release_freed_memory();
       probes.advance(weights, changes, calibration_.resources.runners);
     }

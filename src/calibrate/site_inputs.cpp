@@ -6,8 +6,10 @@
 #include <cmath>
 #include <numeric>
 
+#include "calibrate/sinks.h"
 #include "core/fail.h"
 #include "core/parallel.h"
+#include "models/roles.h"
 #include "report/fields.h"
 #include "rounding/hessian_access.h"
 
@@ -49,7 +51,7 @@ SiteInputs::Needs SiteInputs::needs(const InputSite& site, std::size_t runs, Hes
 
 SiteInputs::SiteInputs(const RunnableModel& model, const InputSite& site, std::size_t runs,
                        Hessian::Form form, const Resources& resources)
-    : model_(model), site_(site), rows_of_(site.matrices), samples_(site.matrices) {
+    : model_(model), site_(site), form_(form), rows_of_(site.matrices), samples_(site.matrices) {
   if (keeps_rows(site, runs, form)) {
     rows_.emplace(needs(site, runs, form).rows, resources.row_folder);
   } else {
@@ -60,9 +62,16 @@ SiteInputs::SiteInputs(const RunnableModel& model, const InputSite& site, std::s
   if (!model.llama().is_on_cpu()) device_ = model.llama().make_worker(model.context().threads());
 }
 
-void SiteInputs::sum(Hessian& hessian, std::span<const float> rows,
-                     std::vector<float>& waiting) const {
+void SiteInputs::sum(Hessian& hessian, std::span<const float> rows, std::vector<float>& waiting,
+                     const std::vector<bool>& sinks) const {
+  const std::size_t columns = site_.columns;
   HessianAccess::admit(hessian, rows, waiting);
+  if (form_ == Hessian::Form::Diagonal) return;
+  const std::vector<InputWeight> weights = weigh_inputs(rows, columns, sinks);
+  for (std::size_t row = 0; row < weights.size(); ++row) {
+    if (const float extra = weights[row].extra; extra > 0)
+      HessianAccess::emphasize(hessian, rows.subspan(row * columns, columns), extra, waiting);
+  }
   if (!device_ || waiting.size() >= kRowsPerDeviceBatch * site_.columns) flush(hessian, waiting);
 }
 
@@ -79,7 +88,7 @@ void SiteInputs::flush(Hessian& hessian, std::vector<float>& waiting) const {
   waiting.clear();
 }
 
-void SiteInputs::add(const SiteRows& seen) {
+void SiteInputs::add(const SiteRows& seen, const std::vector<bool>& sinks) {
   const std::size_t columns = site_.columns;
   std::vector<bool> is_finite(seen.values.size() / columns, true);
   for (std::size_t row = 0; row < is_finite.size(); ++row) {
@@ -100,12 +109,20 @@ void SiteInputs::add(const SiteRows& seen) {
     }
   }
 
+  if (activation_rounding_) {
+    const std::vector<InputWeight> weights = weigh_inputs(seen.values, columns, sinks);
+    for (std::size_t row = 0; row < weights.size(); ++row) {
+      activation_rounding_->add(std::span(seen.values).subspan(row * columns, columns),
+                                weights[row].ordinary + weights[row].extra);
+    }
+  }
+
   if (pooled_) sum(*pooled_, seen.values, waiting_);
   if (rows_) {
     rows_->write(row_count_ * columns * sizeof(float), std::as_bytes(std::span(seen.values)));
     row_count_ += is_finite.size();
   } else if (site_.matrices == 1 && !pooled_) {
-    sum(hessians_.front(), seen.values, waiting_);
+    sum(hessians_.front(), seen.values, waiting_, sinks);
   } else {
     parallel_for(model_.context(), site_.matrices, 1, [&](std::size_t matrix, std::size_t) {
       std::vector<float> rows;
@@ -176,16 +193,31 @@ Coverage SiteInputs::coverage(const std::string& weight) const {
 std::vector<std::unique_ptr<SiteInputs>> gather_inputs(LayerRunner& runner,
                                                        const StageWeights& weights,
                                                        std::span<const std::size_t> watched,
-                                                       Hessian::Form form) {
+                                                       Hessian::Form form,
+                                                       bool measures_activation_rounding) {
   const Stage& stage = runner.graph().stages()[runner.stage()];
   std::vector<std::unique_ptr<SiteInputs>> inputs;
   for (const std::size_t site : watched) {
     inputs.push_back(std::make_unique<SiteInputs>(runner.model(), stage.sites[site], runner.runs(),
                                                   form, runner.resources()));
+    if (measures_activation_rounding) inputs.back()->measure_activation_rounding();
   }
+  // For each site and run. They are found first, as running replaces the states.
+  std::vector<std::vector<std::vector<bool>>> sinks(inputs.size());
+  const GgufRoles roles(runner.model().stored());
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    const InputSite& site = inputs[i]->site();
+    const bool makes_values = std::ranges::any_of(
+        site.weights, [&](const std::string& name) { return roles.role(name) == Role::Value; });
+    for (std::size_t run = 0; run < runner.runs(); ++run)
+      sinks[i].push_back(makes_values ? find_sinks(runner, run, site.rows) : std::vector<bool>());
+  }
+  std::size_t run = 0;
   runner.advance(weights, Kernels::Fast, watched, [&](std::span<const SiteRows> seen) {
-    for_each_on_workers(runner.model().context(), {}, seen.size(), seen.size(),
-                        [&](std::size_t site, std::size_t) { inputs[site]->add(seen[site]); });
+    for_each_on_workers(
+        runner.model().context(), {}, seen.size(), seen.size(),
+        [&](std::size_t site, std::size_t) { inputs[site]->add(seen[site], sinks[site][run]); });
+    ++run;
   });
   for (const auto& site : inputs) site->finish();
   return inputs;

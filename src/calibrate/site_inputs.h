@@ -11,6 +11,7 @@
 
 #include "bitlathe/hessian.h"
 #include "bitlathe/report.h"
+#include "calibrate/activation_rounding.h"
 #include "calibrate/layer_runner.h"
 
 namespace bitlathe {
@@ -44,7 +45,10 @@ class SiteInputs {
   SiteInputs(const RunnableModel& model, const InputSite& site, std::size_t runs,
              Hessian::Form form, const Resources& resources);
 
-  void add(const SiteRows& seen);
+  /// Before the first run.
+  void measure_activation_rounding() { activation_rounding_.emplace(site_.columns); }
+  /// `sinks` is as for weigh_inputs.
+  void add(const SiteRows& seen, const std::vector<bool>& sinks);
   /// After the last run.
   void finish();
 
@@ -59,15 +63,21 @@ class SiteInputs {
   [[nodiscard]] Coverage coverage(const std::string& weight) const;
   /// The largest magnitude of the sum of 32 neighbouring inputs.
   [[nodiscard]] float largest_block_sum() const { return largest_block_sum_; }
+  /// Null unless it was measured.
+  [[nodiscard]] const ActivationRounding* activation_rounding() const {
+    return activation_rounding_ ? &*activation_rounding_ : nullptr;
+  }
 
  private:
   [[nodiscard]] bool borrows(std::size_t matrix) const;
   /// A device is given rows in large batches, so they may wait in `waiting`.
-  void sum(Hessian& hessian, std::span<const float> rows, std::vector<float>& waiting) const;
+  void sum(Hessian& hessian, std::span<const float> rows, std::vector<float>& waiting,
+           const std::vector<bool>& sinks = {}) const;
   void flush(Hessian& hessian, std::vector<float>& waiting) const;
 
   const RunnableModel& model_;
   const InputSite& site_;
+  Hessian::Form form_;
   /// One for each matrix, unless rows are kept.
   std::vector<Hessian> hessians_;
   /// Of all the rows that experts choose among.
@@ -79,6 +89,7 @@ class SiteInputs {
   std::vector<std::size_t> samples_;
   std::size_t skipped_ = 0;
   float largest_block_sum_ = 0;
+  std::optional<ActivationRounding> activation_rounding_;
   std::unique_ptr<LlamaWorker> device_;
   mutable std::mutex device_mutex_;
 };
@@ -87,6 +98,7 @@ class SiteInputs {
 std::vector<std::unique_ptr<SiteInputs>> gather_inputs(LayerRunner& runner,
                                                        const StageWeights& weights,
                                                        std::span<const std::size_t> watched,
-                                                       Hessian::Form form);
+                                                       Hessian::Form form,
+                                                       bool measures_activation_rounding = false);
 
 }  // namespace bitlathe

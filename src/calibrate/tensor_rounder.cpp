@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
-
 #include <mutex>
 #include <optional>
+
 #include "bitlathe/error_measures.h"
 #include "core/parallel.h"
 #include "engine/execute.h"
@@ -16,8 +16,14 @@ namespace bitlathe {
 namespace {
 
 constexpr std::size_t kRows = kPanelRows;
-// An embedding that is also the output layer is looked up as well, and there its own error counts.
-constexpr float kLookupShare = 0.3F;
+
+/// Users' text is far more varied than a few thousand tokens of calibration, which leave most
+/// directions with less than their due. So every direction gets a large floor.
+Damping damping_for(const StoredTensor& tensor) {
+  // A tied embedding is also looked up, and there its own error counts.
+  const double typical = GgufRoles::is_token_table(tensor.name) ? 0.3 : 0.02;
+  return {.own = {0.01, 0}, .typical = typical, .unexplained = {0.5, 11}};
+}
 
 /// Appends rows [first, first + count) of the tensor as floats.
 void append_rows(const StoredTensor& tensor, std::size_t first, std::size_t count,
@@ -60,8 +66,7 @@ class Factors {
     if (!hessian_) return nullptr;
     std::vector<const BlockFormat*> formats;
     for (const Codec* codec : codecs_of(job)) formats.push_back(codec->block_format);
-    const std::pair key(act_order_for(formats),
-                        GgufRoles::is_token_table(job.tensor->source->name) ? kLookupShare : 0);
+    const std::pair key(act_order_for(formats), damping_for(*job.tensor->source));
     if (!factor_ || key != key_) factor_.emplace(*hessian_, key.first, context_, key.second);
     key_ = key;
     return &*factor_;
@@ -70,7 +75,7 @@ class Factors {
  private:
   std::shared_ptr<const Hessian> hessian_;
   const Context& context_;
-  std::pair<ActOrder, float> key_;
+  std::pair<ActOrder, Damping> key_;
   std::optional<FeedbackFactor> factor_;
 };
 
@@ -98,7 +103,8 @@ void round_matrix(const RoundingJob& job, MatrixRows matrix, const FeedbackFacto
 }
 
 std::vector<double> loss_ratios(const RoundingJob& job, MatrixRows matrix,
-                                const FeedbackFactor* factor, const Context& context) {
+                                const FeedbackFactor* factor, const ActivationRounding* activations,
+                                const Context& context) {
   std::vector<float> rows;
   const std::size_t count = std::min(matrix.count, kRows);
   // The odd step keeps the sample from falling on one place in every attention head.
@@ -114,7 +120,11 @@ std::vector<double> loss_ratios(const RoundingJob& job, MatrixRows matrix,
   });
   const double own = std::max(losses.back(), 1e-30);
   losses.pop_back();
-  for (double& loss : losses) loss /= own;
+  for (std::size_t i = 0; i < losses.size(); ++i) {
+    if (factor != nullptr && activations != nullptr)
+      losses[i] += activations->loss(codecs[i]->block_values, rows) / factor->unit();
+    losses[i] /= own;
+  }
   return losses;
 }
 
@@ -135,7 +145,8 @@ std::vector<RoundedTensor> round_site(const SiteInputs& inputs, std::span<const 
       round_matrix(jobs[i], rows, factor, results[i].bytes, context);
       // The busiest expert stands for all.
       if (!jobs[i].tried.empty() && matrix == inputs.busiest_matrix())
-        results[i].loss_ratios = loss_ratios(jobs[i], rows, factor, context);
+        results[i].loss_ratios =
+            loss_ratios(jobs[i], rows, factor, inputs.activation_rounding(), context);
       const std::scoped_lock lock(mutex);
       if (factor != nullptr) results[i].quality = std::max(results[i].quality, factor->quality());
     }
@@ -144,7 +155,7 @@ std::vector<RoundedTensor> round_site(const SiteInputs& inputs, std::span<const 
 }
 
 std::vector<double> plain_loss_ratios(const RoundingJob& job, const Context& context) {
-  return loss_ratios(job, {*job.tensor->source, 1, 0}, nullptr, context);
+  return loss_ratios(job, {*job.tensor->source, 1, 0}, nullptr, nullptr, context);
 }
 
 DType safe_type(DType dtype, const SiteInputs& inputs) {

@@ -21,7 +21,8 @@ struct RoundingJob {
 
 struct RoundedTensor {
   std::vector<std::byte> bytes;
-  /// For each type that was tried, its loss over that of the job's own.
+  /// For each type that was tried, its loss over that of the job's own. The first includes the
+  /// rounding of activations, if the inputs have measured it, and the second never does.
   std::vector<double> loss_ratios;
   /// The worst of its matrices' factors.
   FeedbackFactor::Quality quality = FeedbackFactor::Quality::Full;

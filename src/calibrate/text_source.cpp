@@ -51,7 +51,7 @@ std::vector<Share> shares_of(const TextSource& source, const LlamaVocabulary& vo
         {fmt::to_string(fmt::join(short_names, ", ")),
          TokenStream(short_files, tokenizer, vocabulary.leading_token(), chunk_tokens)});
   }
-  if (source.has_own_text()) shares.push_back({std::string(kOwnText)});
+  if (source.names_own_text()) shares.push_back({std::string(kOwnText)});
   return shares;
 }
 
@@ -119,14 +119,15 @@ void interleave_chunks(std::span<Share> shares, ChunkedText& text) {
 }  // namespace
 
 TextSource::TextSource(const std::vector<std::string>& data, std::size_t tokens,
-                       std::size_t chunk_tokens)
-    : tokens_(std::min<std::size_t>(tokens != 0 ? tokens : kDefaultTokens, INT32_MAX)) {
+                       std::size_t chunk_tokens, bool adds_own_text)
+    : tokens_(std::min<std::size_t>(tokens != 0 ? tokens : kDefaultTokens, INT32_MAX)),
+      adds_own_text_(adds_own_text) {
   // Any one file may have to make up for all the others.
   const std::size_t most_tokens = tokens_ + std::max(kDefaultTokens, 5 * chunk_tokens);
   const std::size_t bytes = std::min<std::size_t>(most_tokens * kBytesPerToken, INT32_MAX / 2);
   for (const std::string& name : data) {
     if (name == kOwnText) {
-      has_own_text_ = true;
+      names_own_text_ = true;
       continue;
     }
     TextFile file = read_text_file(name, bytes);
@@ -141,9 +142,9 @@ TextSource::TextSource(const std::vector<std::string>& data, std::size_t tokens,
 }
 
 std::string TextSource::fingerprint() const {
-  std::string print = fmt::format("{} tokens of", tokens_);
+  std::string print = fmt::format("{} and {} tokens of", tokens_, added_tokens());
   for (const TextFile& file : files_) print += fmt::format(" {:x}", file.hash);
-  return has_own_text_ ? fmt::format("{} {}", print, kOwnText) : print;
+  return names_own_text_ ? fmt::format("{} {}", print, kOwnText) : print;
 }
 
 void check_text_files(const CalibrationRecipe& recipe) {
@@ -167,6 +168,10 @@ ChunkedText prepare_text(const TextSource& source, const LlamaVocabulary& vocabu
   // A short text gives up an eighth.
   const std::size_t spared = std::clamp(total / 8, least_held_out, held_out_chunks);
   hold_out_chunks(shares, total - std::min(wanted, total - spared));
+  if (source.added_tokens() != 0) {
+    if (!source.names_own_text()) shares.push_back({std::string(kOwnText)});
+    shares.back().chunks.resize(shares.back().chunks.size() + wanted);
+  }
 
   for (Share& share : shares) {
     spread_held_out(share);

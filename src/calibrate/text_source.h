@@ -32,24 +32,31 @@ struct CalibrationRecipe {
   std::size_t memory_limit = 0;
   /// Empty for "auto".
   std::string device = {};
+  /// Whether the model writes as many tokens again, beside whatever `data` gives.
+  bool adds_own_text = false;
 };
 
 class TextSource {
  public:
   /// Reads and checks the files at once, as far as `tokens` (0 for kDefaultTokens) and a few chunks
   /// more could need. Chunks of over 4,096 tokens need more, so give `chunk_tokens` if it is known.
-  TextSource(const std::vector<std::string>& data, std::size_t tokens,
-             std::size_t chunk_tokens = 0);
+  TextSource(const std::vector<std::string>& data, std::size_t tokens, std::size_t chunk_tokens = 0,
+             bool adds_own_text = false);
 
+  /// Those that the sources share.
   [[nodiscard]] std::size_t tokens() const { return tokens_; }
+  /// Those that the model writes on top. None of them is held out.
+  [[nodiscard]] std::size_t added_tokens() const { return adds_own_text_ ? tokens_ : 0; }
   /// Of the content and the number of tokens, and not of the files' names.
   [[nodiscard]] std::string fingerprint() const;
-  [[nodiscard]] bool has_own_text() const { return has_own_text_; }
+  [[nodiscard]] bool names_own_text() const { return names_own_text_; }
+  [[nodiscard]] bool has_own_text() const { return names_own_text_ || adds_own_text_; }
   [[nodiscard]] const std::vector<TextFile>& files() const { return files_; }
 
  private:
   std::size_t tokens_;
-  bool has_own_text_ = false;
+  bool names_own_text_ = false;
+  bool adds_own_text_;
   std::vector<TextFile> files_;
 };
 

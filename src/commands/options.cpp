@@ -78,6 +78,7 @@ void check_outputs(const QuantizeFileOptions& options, OutputKind kind) {
       {"--context",      options.context_tokens != 0,        ToGguf},
       {"--device",       !options.device.empty(),            ToGguf},
       {"a cluster",      options.cluster.workers != 0,       ToGguf},
+      {"--effort",       !options.effort.empty(),            ToGguf},
       {"--size",         !options.size.empty(),              ToGguf},
       {"--max-memory",   !options.max_memory.empty(),        ToGguf},
   };
@@ -131,6 +132,10 @@ Recipe recipe_for(const QuantizeFileOptions& options) {
   refuse(
       !is_calibrated && !first_text_option(options).empty(),
       fmt::format("{} applies to calibration; give --calibration too", first_text_option(options)));
+  refuse(!options.effort.empty() && options.effort != "default" && options.effort != "high",
+         fmt::format("--effort is \"{}\", and should be default or high", options.effort));
+  refuse(options.effort == "high" && !is_calibrated,
+         "--effort applies to calibration; give --calibration too");
   refuse(
       options.smooth && !is_calibrated && options.imatrix.empty(),
       "--smooth goes by the sizes of the model's activations; give --calibration or --imatrix too");
@@ -165,6 +170,7 @@ Recipe recipe_for(const QuantizeFileOptions& options) {
   if (!options.range.empty()) recipe.range = RangeMethod::parse(options.range);
   if (data.empty()) data.emplace_back(kOwnText);
   CalibrationRecipe calibration = recipe_with_data(options, std::move(data));
+  calibration.adds_own_text = options.effort == "high";
   if (is_calibrated) recipe.calibration = std::move(calibration);
   return recipe;
 }

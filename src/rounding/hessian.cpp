@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
-#include <numeric>
 
 #include "bitlathe/quantize.h"
 #include "codecs/floats.h"
@@ -14,6 +13,7 @@
 #include "core/sizes.h"
 #include "rounding/blas.h"
 #include "rounding/hessian_access.h"
+#include "rounding/outliers.h"
 #include "tensor/tiles.h"
 
 namespace bitlathe {
@@ -21,20 +21,12 @@ namespace {
 
 // Larger inputs are as good as infinite: sums of their squares would overflow.
 constexpr float kLargestInput = 1e12F;
-// An input's energy, which is its sum of squares, is held to this many times its batch's median.
-constexpr double kMostEnergy = 16;
 
 void shorten_outliers(std::span<float> inputs, std::size_t width) {
-  std::vector<double> energies;
-  for (auto row = inputs.begin(); row != inputs.end(); row += static_cast<std::ptrdiff_t>(width))
-    energies.push_back(std::transform_reduce(&*row, &*row + width, &*row, 0.0F));
-  std::vector<double> sorted = energies;
-  const auto median = sorted.begin() + static_cast<std::ptrdiff_t>((sorted.size() - 1) / 2);
-  std::ranges::nth_element(sorted, median);
-  const double most = kMostEnergy * *median;
+  const std::vector<double> energies = relative_energies(inputs, width);
   for (std::size_t row = 0; row < energies.size(); ++row) {
-    if (energies[row] <= most || most == 0) continue;
-    const auto factor = static_cast<float>(std::sqrt(most / energies[row]));
+    if (energies[row] <= kOutlierEnergy) continue;
+    const auto factor = static_cast<float>(std::sqrt(kOutlierEnergy / energies[row]));
     for (float& value : inputs.subspan(row * width, width)) value *= factor;
   }
 }
@@ -129,6 +121,16 @@ void HessianAccess::admit(Hessian& hessian, std::span<const float> inputs,
   if (kept.size() != before) shorten_outliers(std::span(kept).subspan(before), width);
 }
 
+void HessianAccess::emphasize(Hessian& hessian, std::span<const float> input, float weight,
+                              std::vector<float>& kept) {
+  if (find_unencodable(input, kLargestInput)) return;
+  hessian.emphasized_.resize(input.size());
+  for (std::size_t i = 0; i < input.size(); ++i) {
+    const float value = kept.emplace_back(input[i] * std::sqrt(weight));
+    hessian.emphasized_[i] += double{value} * value;
+  }
+}
+
 void HessianAccess::add_products(Hessian& hessian, std::span<const float> kept,
                                  const Context& context) {
   if (kept.empty()) return;
@@ -161,6 +163,8 @@ void HessianAccess::blend(Hessian& hessian, const Hessian& other, std::size_t sa
   const auto add = [&](auto own, auto others) { return own + weight * others; };
   std::ranges::transform(hessian.squares_, other.squares_, hessian.squares_.begin(), add);
   std::ranges::transform(hessian.products_, other.products_, hessian.products_.begin(), add);
+  hessian.emphasized_.resize(std::max(hessian.emphasized_.size(), other.emphasized_.size()));
+  std::ranges::transform(hessian.emphasized_, other.emphasized_, hessian.emphasized_.begin(), add);
   hessian.samples_ += samples;
 }
 

@@ -29,6 +29,14 @@ struct HessianAccess {
 
   /// Counts a batch of inputs, and appends to `kept` the rows whose products are still to be added.
   static void admit(Hessian& hessian, std::span<const float> inputs, std::vector<float>& kept);
+  /// Likewise appends an input that is to count `weight` times more. It stands for inputs that
+  /// every text has, so it is damped far less than the others, which are a mere sample.
+  static void emphasize(Hessian& hessian, std::span<const float> input, float weight,
+                        std::vector<float>& kept);
+  /// What such inputs add to a diagonal entry.
+  static double emphasized(const Hessian& hessian, std::size_t column) {
+    return hessian.emphasized_.empty() ? 0 : hessian.emphasized_[column];
+  }
   static void add_products(Hessian& hessian, std::span<const float> kept, const Context& context);
   /// The band's square, of which the lower triangle is in use.
   static blas::View<float> products(Hessian& hessian, Band band) {

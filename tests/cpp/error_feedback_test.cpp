@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "bitlathe/quantize.h"
+#include "calibrate/sinks.h"
 #include "engine/size_allocation.h"
 #include "support.h"
 
@@ -104,6 +105,38 @@ TEST_P(ErrorFeedback, LosesFarLessOnUnseenInputsThanImportanceAlone) {
     EXPECT_LT(product_error(weights, restored, unseen), 0.5 * plain_error);
     EXPECT_NEAR(loss / reference_loss(factor, weights, restored), 1, 1e-3);
   });
+}
+
+TEST(Sinks, AHugeInputCountsForMoreThanAShortenedOne) {
+  constexpr std::size_t kSamples = 2048;
+  Floats inputs = weight_like(kSamples * kLayerWidth, 7, 1);
+  for (float& value : std::span(inputs).first(kLayerWidth)) value *= 300;
+  const Floats huge(inputs.begin(), inputs.begin() + kLayerWidth);
+  const Floats unseen = weight_like(16 * kLayerWidth, 8, 1);
+  const std::vector<InputWeight> found = weigh_inputs(inputs, kLayerWidth, {});
+  EXPECT_EQ(std::ranges::count(found, 0.0F, &InputWeight::extra), kSamples - 1);
+
+  const Floats weights = weight_like(kRows * kLayerWidth, 9);
+  const Codec& codec = codec_of(DType::Q4_0);
+  const auto errors_with = [&](float extra) {
+    Hessian sums(kLayerWidth);
+    Floats kept;
+    HessianAccess::admit(sums, inputs, kept);
+    HessianAccess::emphasize(sums, huge, extra, kept);
+    HessianAccess::add_products(sums, kept, Context::shared());
+    const FeedbackFactor factor(sums, act_order_for({&codec.block_format, 1}), Context::shared());
+    EXPECT_EQ(factor.quality(), FeedbackFactor::Quality::Full);
+    std::vector<std::byte> bytes(codec.row_bytes(weights.size()));
+    round_to_blocks(*codec.block_format, factor, weights, bytes.data());
+    Floats restored(weights.size());
+    codec.decode(bytes.data(), restored);
+    return std::pair(product_error(weights, restored, huge),
+                     product_error(weights, restored, unseen));
+  };
+  const auto [shortened, others] = errors_with(0);
+  const auto [emphasized, others_then] = errors_with(found.front().extra);
+  EXPECT_LT(emphasized, 0.2 * shortened);
+  EXPECT_LT(others_then, 1.15 * others);
 }
 
 TEST(BandedHessian, IsTheFullOneWithinItsBandsAndFeedsBackThere) {

@@ -97,7 +97,7 @@ PlannedFiles GgufOutput::calibrate(Draft draft, const Context& context) const {
   Plan& plan = planned.files.front().plan;
   const CalibrationRecipe& wanted = *recipe_.calibration;
   const TextSource source(wanted.data, wanted.tokens != 0 ? wanted.tokens : kDefaultTokens,
-                          wanted.chunk_tokens);
+                          wanted.chunk_tokens, wanted.adds_own_text);
   const std::uint64_t model_sum = model_checksum(*model, context);
   // A dry run must leave the output's folder, and any work of an interrupted run there, alone.
   planned.work = std::make_shared<WorkFolder>(
