@@ -73,7 +73,7 @@ struct QuantizeFileOptions {
   /// Adapters and imatrices that were made for the input do not fit the output.
   bool smooth = false;
   /// For GGUF, with `calibration` or `size`: "default" (or empty), or "high", which loses less and
-  /// takes about three times as long.
+  /// takes two to three times as long.
   std::string effort = {};
 };
 
