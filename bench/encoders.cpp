@@ -48,6 +48,8 @@ void run(const std::vector<float>& weights, const std::vector<float>& importance
   for (const Codec& codec : all_codecs()) {
     if (!codec.gguf_type || codec.encode == nullptr || codec.bits_per_value() > 16) continue;
     for (const bool weighted : {false, true}) {
+      if (!weighted && ggml_quantize_requires_imatrix(static_cast<ggml_type>(*codec.gguf_type)))
+        continue;
       const EncodeInput input{weights, weighted ? std::span(importance) : std::span<const float>()};
       for (const std::string_view target : targets) {
         const std::string name = fmt::format("{}/{}/{}", codec.name, weighted ? "imatrix" : "plain",

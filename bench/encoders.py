@@ -37,6 +37,8 @@ def run(options: Options) -> None:
 
     def cell(row: dict[tuple[str, str], float], kind: str, encoder: str) -> str:
         rate = row[kind, encoder]
+        if not rate:
+            return ""
         return (
             f"{rate:.1f}" if encoder == "ggml" else f"{rate:.0f} ({rate / row[kind, 'ggml']:.1f}x)"
         )

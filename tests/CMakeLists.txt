@@ -13,7 +13,7 @@ find_package(GTest CONFIG REQUIRED)
 file(GLOB test_sources CONFIGURE_DEPENDS cpp/*.cpp)
 if(CMAKE_CROSSCOMPILING)
   # These need libggml. tests/same_bytes.py holds their kernels to the host's instead.
-  list(FILTER test_sources EXCLUDE REGEX "/(blocks|error_feedback|floats)_test")
+  list(FILTER test_sources EXCLUDE REGEX "/(blocks|error_feedback|floats|grid)_test")
 endif()
 add_executable(bitlathe_tests ${test_sources})
 target_link_libraries(bitlathe_tests PRIVATE

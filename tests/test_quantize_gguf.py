@@ -117,9 +117,12 @@ def test_a_quantized_source_is_decoded_with_a_warning(bitlathe, model, tmp_path,
     np.testing.assert_equal(arrays(output), arrays(first))
 
 
-def test_a_source_that_cannot_be_decoded_is_refused_by_name(bitlathe, tmp_path, output):
-    model = write_llama_gguf(tmp_path / "ternary.gguf", dtype="tq2_0")
-    assert "tq2_0" in bitlathe.fails("quantize", model, "-o", output)
+@pytest.mark.parametrize("dtype", ["tq1_0", "tq2_0", "mxfp4"])
+def test_a_source_is_decoded_as_the_gguf_package_does(bitlathe, tmp_path, output, dtype):
+    model = write_llama_gguf(tmp_path / "source.gguf", dtype=dtype, layers=1)
+    bitlathe("dequantize", model, "-o", output)
+    for source, ours in zip(*(gguf.GGUFReader(it).tensors for it in (model, output)), strict=True):
+        np.testing.assert_array_equal(ours.data, gguf.dequantize(source.data, source.tensor_type))
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,7 @@ enum class DType : std::uint8_t {
   IQ4_NL,
   IQ4_XS,
 
-  // GGUF types that are never encoded. Q1_0 and those after it can be decoded.
+  // More GGUF types, most of fewer bits. GgufNvfp4 and F8_E4M3 are decoded, but never encoded.
   IQ1_S,
   IQ1_M,
   IQ2_XXS,

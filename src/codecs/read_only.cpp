@@ -3,8 +3,6 @@
 #include <array>
 #include <limits>
 
-#include "codecs/floats.h"
-
 namespace bitlathe {
 namespace {
 
@@ -71,35 +69,7 @@ void decode_e2m1_run(const std::byte* in, float scale, std::span<float> out) {
   }
 }
 
-/// Blocks of an f16 scale and 16 bytes of codes, each of which picks a multiple of the scale.
-template <std::size_t kBits>
-void decode_scaled_levels(const std::array<float, 1U << kBits>& levels, const std::byte* in,
-                          std::span<float> out) {
-  constexpr std::size_t kValues = 128 / kBits;
-  for (std::size_t first = 0; first < out.size(); first += kValues, in += 18) {
-    float scale = 0;
-    decode_f16(in, std::span(&scale, 1));
-    for (std::size_t j = 0; j < kValues; ++j) {
-      const auto codes = static_cast<std::size_t>(in[2 + j * kBits / 8] >> (j * kBits % 8));
-      out[first + j] = scale * levels[codes % levels.size()];
-    }
-  }
-}
-
 }  // namespace
-
-void decode_q1_0(const std::byte* in, std::span<float> out) {
-  decode_scaled_levels<1>({-1, 1}, in, out);
-}
-
-void decode_q2_0(const std::byte* in, std::span<float> out) {
-  decode_scaled_levels<2>({-1, 0, 1, 2}, in, out);
-}
-
-void decode_gguf_mxfp4(const std::byte* in, std::span<float> out) {
-  for (std::size_t first = 0; first < out.size(); first += 32, in += 17)
-    decode_e2m1_run(in + 1, value_in(kE8M0Values, in[0]), out.subspan(first, 32));
-}
 
 void decode_gguf_nvfp4(const std::byte* in, std::span<float> out) {
   for (std::size_t first = 0; first < out.size(); first += 64, in += 36) {

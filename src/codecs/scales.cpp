@@ -81,7 +81,8 @@ int code_bits(const Codec& codec) {
   if (codec.scaled != nullptr) return codec.scaled->bits;
   // A block's scales take at most one bit for each value.
   const std::size_t scale_bit = codec.kind == CodecKind::Block ? 1 : 0;
-  return static_cast<int>((8 * codec.block_bytes - scale_bit) / codec.block_values);
+  // Three levels in less than two bits are still those of a 2-bit code.
+  return std::max(2, static_cast<int>((8 * codec.block_bytes - scale_bit) / codec.block_values));
 }
 
 std::vector<float> levels_of(const Scheme& scheme, const QuantizationParams& params) {

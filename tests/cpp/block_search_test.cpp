@@ -13,6 +13,8 @@ using Values = std::span<const float>;
 
 std::vector<int> levels_of(const BlockFormat& format) {
   if (format.levels == Levels::Table) return {kTableLevels.begin(), kTableLevels.end()};
+  if (format.levels == Levels::Sign) return {-1, 1};
+  if (format.levels == Levels::Fp4) return {-12, -8, -6, -4, -3, -2, -1, 0, 1, 2, 3, 4, 6, 8, 12};
   std::vector<int> levels(format.highest_level - format.lowest_level + 1);
   std::iota(levels.begin(), levels.end(), format.lowest_level);
   return levels;
@@ -31,7 +33,8 @@ class ReferenceGroup {
     double mean = 0;
     for (const float value : x) mean += std::abs(value) / static_cast<double>(x.size());
     for (std::size_t i = 0; i < x.size(); ++i)
-      weights_.push_back(importance[i] * (std::abs(x[i]) + kMagnitudeFloor * mean));
+      weights_.push_back(importance[i] *
+                         (format.has_single_step() ? 1 : std::abs(x[i]) + kMagnitudeFloor * mean));
   }
 
   [[nodiscard]] double nearest_level(double value, const Fit& fit) const {
@@ -50,13 +53,15 @@ class ReferenceGroup {
   [[nodiscard]] Fit search(std::span<const Trial> trials) const {
     const auto [low, high] = std::ranges::minmax(x_);
     const bool has_base = format_.levels == Levels::Affine;
-    const double range = has_base ? high - low : high > -low ? -high : -low;
+    double range = has_base ? high - low : high > -low ? -high : -low;
+    if (format_.levels == Levels::Fp4) range = std::abs(range);
     Fit best{std::abs(range) / format_.highest_level, 0};
     double least = INFINITY;
     for (const Trial& trial : trials) {
-      const Fit start = trial.from == Trial::From::Range
-                            ? Fit{range / trial.a, has_base ? low - trial.b * range / trial.a : 0}
-                            : best;
+      const Fit start =
+          trial.from == Trial::From::Range
+              ? Fit{storable(range / trial.a), has_base ? low - trial.b * range / trial.a : 0}
+              : best;
       const auto [fit, squares] = refit(start, has_base);
       if (squares >= least) continue;
       least = squares;
@@ -66,6 +71,10 @@ class ReferenceGroup {
   }
 
  private:
+  [[nodiscard]] double storable(double step) const {
+    return format_.levels == Levels::Fp4 ? std::exp2(std::floor(std::log2(step * 4 / 3))) : step;
+  }
+
   [[nodiscard]] std::pair<Fit, double> refit(const Fit& start, bool has_base) const {
     double w = 0, x = 0, q = 0, qq = 0, xq = 0, xx = 0;
     for (std::size_t i = 0; i < x_.size(); ++i) {
@@ -77,9 +86,10 @@ class ReferenceGroup {
       xq += weights_[i] * x_[i] * level;
       xx += weights_[i] * x_[i] * x_[i];
     }
-    const double step = has_base ? (w * xq - x * q) / (w * qq - q * q) : xq / qq;
+    const double step = has_base ? (w * xq - x * q) / (w * qq - q * q) : storable(xq / qq);
     const double base = has_base ? (x - step * q) / w : 0;
-    return {{step, base}, xx - step * xq - base * x};
+    return {{step, base},
+            xx + step * (step * qq - 2 * xq) + base * (base * w + 2 * step * q - 2 * x)};
   }
 
   const BlockFormat& format_;
@@ -102,7 +112,8 @@ TEST(BlockSearch, ScalesAreAsGoodAsThoseOfThePlainSearch) {
   std::vector<float> importance = weight_like(BlockTile::kValues, 6, 1);
   for (float& weight : importance) weight = 0.1F + weight * weight;
   for_each_scalar_format([&](const BlockFormat& format) {
-    const std::size_t size = format.group_values;
+    const std::size_t size = format.has_single_step() ? format.block_values : format.group_values;
+    const std::size_t stride = size / format.group_values;
     std::vector<ReferenceGroup> groups;
     double expected = 0;
     for (std::size_t first = 0; first < values.size(); first += size) {
@@ -116,10 +127,10 @@ TEST(BlockSearch, ScalesAreAsGoodAsThoseOfThePlainSearch) {
       choose_scales(format, values, {importance}, tile);
       double found = 0;
       for (std::size_t i = 0; i < groups.size(); ++i)
-        found += groups[i].error({tile.step[i], tile.base[i]});
+        found += groups[i].error({tile.step[i * stride], tile.base[i * stride]});
       // Whole multipliers cost a little, and the trials among them can win a little back.
       EXPECT_NEAR(found / expected, 1,
-                  format.groups_per_block() == 1 && !format.trials.empty() ? 0.02 : 0.12);
+                  size == format.block_values && !format.trials.empty() ? 0.02 : 0.12);
     });
   });
 }

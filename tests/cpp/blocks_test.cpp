@@ -47,7 +47,8 @@ class Blocks : public ::testing::TestWithParam<DType> {
     return values;
   }
 
-  [[nodiscard]] ByteVector ggml_encode(const Floats& values, const Floats& importance) const {
+  [[nodiscard]] ByteVector ggml_encode(const Floats& values, Floats importance) const {
+    if (importance.empty() && ggml_quantize_requires_imatrix(type)) importance.assign(kColumns, 1);
     ByteVector bytes(codec.row_bytes(values.size()));
     ggml_quantize_chunk(type, values.data(), bytes.data(), 0,
                         static_cast<std::int64_t>(values.size() / kColumns), kColumns,
@@ -73,6 +74,10 @@ class Blocks : public ::testing::TestWithParam<DType> {
       EXPECT_TRUE(bits_of(decode(bytes)) == bits_of(restored));
     });
     return restored;
+  }
+
+  [[nodiscard]] bool has_zero_level() const {
+    return codec.block_format->levels != Levels::Grid && codec.block_format->levels != Levels::Sign;
   }
 
   const Codec& codec = codec_of(GetParam());
@@ -106,7 +111,9 @@ TEST_P(Blocks, DecodesGgmlsBytesAsGgmlDoes) {
 TEST_P(Blocks, DecodesAnyBytesAsGgmlDoes) {
   std::mt19937 random(3);
   ByteVector bytes(codec.row_bytes(kValues));
-  for (std::byte& byte : bytes) byte = static_cast<std::byte>(random());
+  // ggml decodes MXFP4's NaN scale, 255, as a number, though it refuses files that have one.
+  const unsigned kinds = codec.dtype == DType::GgufMxfp4 ? 255 : 256;
+  for (std::byte& byte : bytes) byte = static_cast<std::byte>(random() % kinds);
   const auto one_nan = [](Floats values) {
     std::ranges::replace_if(values, [](float value) { return std::isnan(value); }, NAN);
     return bits_of(values);
@@ -130,9 +137,8 @@ TEST_P(Blocks, ZerosStayExactZeros) {
   Floats values = weights;
   std::fill_n(values.begin(), 256, 0.0F);
   std::fill_n(values.begin() + 256, 256, -0.0F);
-  // One group of zeros among others, with both signs. A grid has zero only as a block's scale.
-  for (std::size_t i = 544; i < 576 && codec.block_format->levels != Levels::Grid; ++i)
-    values[i] = i % 3 == 0 ? 0.0F : -0.0F;
+  // One group of zeros among others, with both signs. Some have zero only as a block's scale.
+  for (std::size_t i = 544; i < 576 && has_zero_level(); ++i) values[i] = i % 3 == 0 ? 0.0F : -0.0F;
   for (const Floats& importance : importances) {
     const Floats restored = round_trip(values, importance);
     for (std::size_t i = 0; i < 576; ++i) ASSERT_TRUE(values[i] != 0 || restored[i] == 0) << i;
@@ -140,10 +146,12 @@ TEST_P(Blocks, ZerosStayExactZeros) {
 }
 
 TEST_P(Blocks, ARepeatedValueComesBackToTheScalesPrecision) {
+  // With a power of two for a scale, levels such as 8 and 12 are all there is.
+  const double precision = codec.block_format->levels == Levels::Fp4 ? 0.2 : 0x1p-10;
   for (const float value : {0.7F, -0.7F, 3.0F, -3.0F, 1234.5F, -1234.5F, 55000.0F, -55000.0F}) {
     for (const Floats& importance : importances) {
       for (const float restored : round_trip(Floats(kColumns, value), importance)) {
-        ASSERT_NEAR(restored, value, std::abs(value) * 0x1p-10);
+        ASSERT_NEAR(restored, value, std::abs(value) * precision);
       }
     }
   }
@@ -165,7 +173,10 @@ TEST_P(Blocks, EveryMagnitudeRoundsAsWellAsF16ScalesAllow) {
     }
     const Floats restored = round_trip(values, importances[exponent % 3 == 0 ? 1 : 0]);
     // No scale is finer than 2^-24, so a step below half of that may become zero.
-    const double finest = kColumns * std::pow(0x1p-25 * codec.block_format->highest_level, 2);
+    // Signs alone cannot make up for one that becomes 2^-24.
+    const int reach =
+        std::max(codec.block_format->highest_level, codec.dtype == DType::Q1_0 ? 2 : 1);
+    const double finest = kColumns * std::pow(0x1p-25 * reach, 2);
     ASSERT_LE(squared_error(values, restored),
               3 * usual * squared_error(values, Floats(kColumns)) + finest)
         << exponent;
@@ -193,14 +204,13 @@ INSTANTIATE_TEST_SUITE_P(, Blocks, ::testing::ValuesIn(block_types()),
 
 TEST(ReadOnlyBlocks, DecodeAnyBytesAsGgmlDoes) {
   using enum DType;
-  for (const DType dtype : {Q1_0, Q2_0, GgufMxfp4, GgufNvfp4, F8_E4M3}) {
+  for (const DType dtype : {GgufNvfp4, F8_E4M3}) {
     const Codec& codec = codec_of(dtype);
     const auto type = static_cast<ggml_type>(*codec.gguf_type);
     ASSERT_EQ(codec.row_bytes(kValues), ggml_row_size(type, kValues)) << dtype;
     std::mt19937 random(4);
     ByteVector bytes(codec.row_bytes(kValues));
-    // ggml decodes MXFP4's NaN scale, 255, as a number, though it refuses files that have one.
-    for (std::byte& byte : bytes) byte = static_cast<std::byte>(random() % 255);
+    for (std::byte& byte : bytes) byte = static_cast<std::byte>(random());
     Floats ours(kValues);
     Floats theirs(kValues);
     codec.decode(bytes.data(), ours);

@@ -413,7 +413,7 @@ TEST(Scheme, NamesReadBack) {
   }
   EXPECT_EQ(Scheme::parse("UInt8,Channel"), (Scheme{QUInt8, Mapping::Affine, G::per_channel(0)}));
   for (const char* name : {"", "int9", "int8,", "int8,group:0", "int8,group:-1", "int8,group:3x",
-                           "int4,bits:5", "mxfp4,channel", "f16,row", "nf4,affine", "iq1_s"}) {
+                           "int4,bits:5", "mxfp4,channel", "f16,row", "nf4,affine", "gguf_nvfp4"}) {
     EXPECT_FAILS(Scheme::parse(name), InvalidArgument) << name;
   }
   EXPECT_FAILS(G::parse("rows"), InvalidArgument, "group:N");

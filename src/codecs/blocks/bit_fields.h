@@ -16,7 +16,7 @@ namespace bitlathe {
 template <std::size_t kSize>
 using Bytes = std::array<std::uint8_t, kSize>;
 
-/// The bits of an f16, with no need of alignment.
+/// Sixteen bits, such as those of an f16, with no need of alignment.
 class Half {
  public:
   Half() = default;
@@ -26,6 +26,20 @@ class Half {
  private:
   Bytes<2> bytes_;
 };
+
+/// Bit kBit of each of eight bytes, the first lowest. A multiplication moves them all at once.
+template <int kBit>
+std::uint8_t gather_bits(const void* bytes) {
+  std::uint64_t eight = 0;
+  std::memcpy(&eight, bytes, 8);
+  return static_cast<std::uint8_t>((eight >> kBit & 0x0101010101010101) * 0x0102040810204080 >> 56);
+}
+
+/// Eight bytes of 0 or 1, from eight bits.
+constexpr std::uint64_t spread_bits(std::uint64_t bits) {
+  return ((bits * 0x0101010101010101 & 0x8040201008040201) + 0x7F7F7F7F7F7F7F7F) >> 7 &
+         0x0101010101010101;
+}
 
 /// Up to 16 bytes that are worked on together.
 template <std::size_t kWanted>

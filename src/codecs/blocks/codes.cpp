@@ -68,9 +68,11 @@ void expand_groups(const BlockTile& tile, std::span<float> values) {
 }
 
 void round_tile(const BlockFormat& format, std::span<const float> values, BlockTile& tile) {
-  const auto round = format.levels == Levels::Table ? round_groups<32, TableLevels>
-                     : format.group_values == 32    ? round_groups<32, UniformLevels>
-                                                    : round_groups<16, UniformLevels>;
+  const auto round = format.levels == Levels::Table  ? round_groups<32, TableLevels>
+                     : format.levels == Levels::Sign ? round_groups<32, SignLevels>
+                     : format.levels == Levels::Fp4  ? round_groups<32, Fp4Levels>
+                     : format.group_values == 32     ? round_groups<32, UniformLevels>
+                                                     : round_groups<16, UniformLevels>;
   round(format, values, tile);
 }
 

@@ -1,144 +1,150 @@
 #include "codecs/blocks/grid.h"
 
 #include <algorithm>
-#include <cstdlib>
+#include <bit>
+#include <cmath>
+#include <cstring>
+
+#include "codecs/blocks/bit_fields.h"
 
 namespace bitlathe {
 
-Grid::Grid(std::size_t dimension_count, std::span<const std::uint8_t> magnitudes,
-           std::span<const std::uint64_t> members, bool needs_even_signs)
-    : dimensions(dimension_count), digits(magnitudes.size()), even_signs(needs_even_signs) {
-  std::ranges::copy(magnitudes, magnitude_of.begin() + 1);
-  for (std::size_t digit = 0; digit < digits; ++digit)
-    digit_of_[magnitudes[digit]] = static_cast<std::uint8_t>(digit);
+Grid::Grid(std::size_t dimension_count, std::span<const std::int8_t> levels,
+           std::span<const std::uint64_t> members, Signs stored_signs)
+    : dimensions(dimension_count),
+      digits(levels.size()),
+      signs(stored_signs),
+      lowest(levels.front()),
+      spacing(static_cast<float>(levels.back() - levels.front()) / static_cast<float>(digits - 1)) {
+  const bool shifts = signs == Signs::Shift;
+  for (std::size_t digit = 0; digit < digits; ++digit) {
+    const int raised = levels[digit] + kRaise;
+    raised_levels[1 + digit] = static_cast<std::uint8_t>(raised + int{shifts});
+    if (shifts) raised_levels[1 + digits + digit] = static_cast<std::uint8_t>(raised - 1);
+  }
 
-  std::size_t cells = 1;
-  for (std::size_t i = 0; i < dimensions; ++i) cells *= digits;
-  using Magnitudes = std::array<std::int16_t, 8>;
-  std::vector<Magnitudes> centres(cells);
-  std::vector<Magnitudes> places;
-  for (std::size_t cell = 0; cell < cells; ++cell) {
-    std::uint32_t nibbles = 0;
-    for (std::size_t i = 0, rest = cell; i < dimensions; ++i, rest /= digits) {
-      nibbles |= static_cast<std::uint32_t>(1 + rest % digits) << 4 * i;
-      centres[cell][i] = magnitudes[rest % digits];
-    }
-    index_of_cell_.push_back(static_cast<std::uint16_t>(points_.size()));
+  std::size_t cell_count = 1;
+  for (std::size_t i = 0; i < dimensions; ++i, cell_count *= digits)
+    place_values_[i] = static_cast<std::uint16_t>(cell_count);
+  std::vector<std::size_t> cells;
+  for (std::size_t cell = 0; cell < cell_count; ++cell) {
+    index_of_cell_.push_back(static_cast<std::uint16_t>(cells.size()));
     if ((members[cell / 64] >> cell % 64 & 1) == 0) continue;
-    points_.push_back(nibbles);
-    places.push_back(centres[cell]);
+    cells.push_back(cell);
+    auto& point = points_.emplace_back();
+    for (std::size_t i = 0; i < dimensions; ++i)
+      point[i] = levels[cell / place_values_[i] % digits];
   }
+  list_neighbours(levels, cells);
+}
 
-  // The squared distance, above the point's index.
-  constexpr int kIndexBits = 10;
-  std::vector<std::uint32_t> ranks(points_.size());
-  for (const Magnitudes& centre : centres) {
-    for (std::size_t point = 0; point < ranks.size(); ++point) {
-      int distance = 0;
-      for (std::size_t i = 0; i < centre.size(); ++i)
-        distance += (centre[i] - places[point][i]) * (centre[i] - places[point][i]);
-      ranks[point] =
-          static_cast<std::uint32_t>(distance) << kIndexBits | static_cast<std::uint32_t>(point);
-    }
-    std::ranges::partial_sort(ranks, ranks.begin() + kNeighbours);
-    for (const std::uint32_t rank : std::span(ranks).first(kNeighbours)) {
-      neighbours.push_back(static_cast<std::int32_t>(points_[rank % (1U << kIndexBits)]));
+void Grid::list_neighbours(std::span<const std::int8_t> levels,
+                           std::span<const std::size_t> cells) {
+  const std::size_t count = cells.size();
+  std::vector<std::int32_t> nibbles(count);
+  for (std::size_t point = 0; point < count; ++point) {
+    for (std::size_t i = 0; i < dimensions; ++i) {
+      nibbles[point] |= static_cast<std::int32_t>(1 + cells[point] / place_values_[i] % digits)
+                        << nibble_position(i);
     }
   }
-}
 
-unsigned Grid::index_of(const std::int8_t* levels) const {
-  std::size_t cell = 0;
-  for (std::size_t i = dimensions; i-- > 0;) cell = cell * digits + digit_of_[std::abs(levels[i])];
-  return index_of_cell_[cell];
-}
+  // A rank is a squared distance above a point's index. It is the sum of a part for the low half of
+  // the cell's digits and a part for the high half, and there are few of those.
+  constexpr int kIndexBits = 11;
+  const std::size_t half = dimensions / 2;
+  const std::size_t halves = place_values_[half];
+  const auto parts_from = [&](std::size_t first) {
+    std::vector<std::int32_t> parts(halves * count);
+    for (std::size_t cell = 0; cell < halves; ++cell) {
+      for (std::size_t i = 0; i < half; ++i) {
+        const std::int8_t centre = levels[cell / place_values_[i] % digits];
+        for (std::size_t point = 0; point < count; ++point) {
+          const int miss = centre - points_[point][first + i];
+          parts[cell * count + point] += miss * miss << kIndexBits;
+        }
+      }
+    }
+    return parts;
+  };
+  const std::vector<std::int32_t> low = parts_from(0);
+  const std::vector<std::int32_t> high = parts_from(half);
 
-void Grid::write_levels(unsigned index, unsigned signs, std::int8_t* levels) const {
-  for (std::size_t i = 0; i < dimensions; ++i) {
-    const int magnitude = magnitude_of[points_[index] >> 4 * i & 15];
-    levels[i] = static_cast<std::int8_t>((signs >> i & 1) != 0 ? -magnitude : magnitude);
+  std::vector<std::int32_t> ranks(count);
+  for (std::size_t cell = 0; cell < halves * halves; ++cell) {
+    const std::int32_t* a = &low[cell % halves * count];
+    const std::int32_t* b = &high[cell / halves * count];
+    // The least ranks of kNeighbours separate sets of points bound those that can be listed.
+    std::array<std::int32_t, kNeighbours> least;
+    least.fill(INT32_MAX);
+    for (std::size_t first = 0; first < count; first += kNeighbours) {
+      for (std::size_t i = 0; i < kNeighbours; ++i)
+        least[i] = std::min(least[i], a[first + i] + b[first + i]);
+    }
+    const std::int32_t bound = std::ranges::max(least);
+    auto end = ranks.begin();
+    for (std::size_t point = 0; point < count; ++point) {
+      *end = a[point] + b[point] + static_cast<std::int32_t>(point);
+      end += a[point] + b[point] <= bound;
+    }
+    std::partial_sort(ranks.begin(), ranks.begin() + kNeighbours, end);
+    for (const std::int32_t rank : std::span(ranks).first(kNeighbours))
+      neighbours.push_back(nibbles[rank % (1 << kIndexBits)]);
   }
 }
 
-// Which cells are points is part of each format's definition.
+void Grid::split(const std::int8_t* levels, std::uint16_t* indices, SignBytes& sign_bytes) const {
+  const bool shifts = signs == Signs::Shift;
+  // Shifted levels are 1 above or below a multiple of 8.
+  for (std::size_t i = 0; i < sign_bytes.size(); ++i)
+    sign_bytes[i] = shifts ? gather_bits<1>(levels + 8 * i) & 1 : gather_bits<7>(levels + 8 * i);
 
-const Grid& iq2_s_grid() {
-  static constexpr std::uint8_t kMagnitudes[] = {8, 25, 43};
-  static constexpr std::uint64_t kMembers[] = {
-      0x1555455551555555, 0x5545505155551105, 0x5010515414150514, 0x5550101111000455,
-      0x5145541555555545, 0x5414555514555550, 0x1451000455401051, 0x1155154000105004,
-      0x0540010110515555, 0x0040401051440455, 0x0000100510140100, 0x4551515554004000,
-      0x5555541451151555, 0x5000145505155545, 0x0414000504414114, 0x1455551455455000,
-      0x5505155540105154, 0x0514400010500414, 0x4000001000041401, 0x0140105154045155,
-      0x0010500414550000, 0x1000041004000010, 0x5154000000000400, 0x0011010405415115,
-      0x1401050540415054, 0x0104510010100004, 0x0514554400050000, 0x1440001050041455,
-      0x0000110004140105, 0x0004000400010500, 0x1050001411000000, 0x0004150000400000,
-      0x0000100000000000, 0x0140040000004004, 0x1555554555555000, 0x5505554550514414,
-      0x1541401051541455, 0x4000005004145104, 0x4550515554555555, 0x1051541455550041,
-      0x5004145500004150, 0x5514100000400010, 0x0001040041455051, 0x0100004140105154,
-      0x0000400010500040, 0x1555455000000000, 0x5540005154145555, 0x0010500414550515,
-      0x1400041401051440, 0x5154145555000000, 0x0414550000414010, 0x1400000040001050,
-      0x0000000000110004, 0x0040414010515400, 0x0040001050000001, 0x1000100000000000,
-      0x4400004000000000, 0x1040041451051545, 0x0004140105154000, 0x0400010400100010,
-      0x1451010000000100, 0x0000004000105004, 0x0010001010000414, 0x0000000000040004,
-      0x0000105000100000, 0x0010010000100000, 0x0000000000004000, 0x0000000400000000,
-      0x5414114515404000, 0x1455450001411011, 0x1140004140005154, 0x0000000010500015,
-      0x0041455011555400, 0x4140105154000105, 0x0010500001010000, 0x1000000000000050,
-      0x0000000105000141, 0x4000010000014040, 0x0004000000000000, 0x5545010000400500,
-      0x0000414010515410, 0x0000101050001411, 0x0000100004140000, 0x4010515440000000,
-      0x1050004001000041, 0x1100000000004000, 0x0010001000000010, 0x0001100041400000,
-      0x0000005000000000, 0x0000000000001100, 0x0040000000000000, 0x0000105410111100,
-      0x0010000001040000, 0x4004100000000400, 0x5100014400000014, 0x0100000000400010,
-      0x0000000010001040, 0x0000000000000000, 0x0040000000000004, 0x0100000000000040,
-      0x0400004000000000, 0x0000011401400000, 0x0000000100001000};
-  static const Grid grid(8, kMagnitudes, kMembers, /*needs_even_signs=*/false);
-  return grid;
+  // These loops are narrow and plain, so that compilers turn them into vector code.
+  const auto slope = static_cast<std::int16_t>(std::lrint(256 / spacing));
+  const auto start = static_cast<std::int16_t>(128 - static_cast<int>(lowest) * slope);
+  const std::int16_t mirror = shifts ? 1 : -1;
+  Bytes<kBlockValues> singles;
+  for (std::size_t i = 0; i < singles.size(); ++i) {
+    const auto level =
+        std::max<std::int16_t>(levels[i], static_cast<std::int16_t>(mirror * levels[i]));
+    singles[i] = static_cast<std::uint8_t>(static_cast<std::uint16_t>(level * slope + start) >> 8);
+  }
+  auto twos = std::bit_cast<std::array<std::uint16_t, kBlockValues / 2>>(singles);
+  const std::uint16_t base = place_values_[1];
+  for (std::uint16_t& two : twos) two = static_cast<std::uint16_t>((two & 255) + (two >> 8) * base);
+  std::array<std::uint16_t, kBlockValues / 4> fours;
+  const std::uint16_t square = place_values_[2];
+  for (std::size_t i = 0; i < fours.size(); ++i)
+    fours[i] = static_cast<std::uint16_t>(twos[2 * i] + twos[2 * i + 1] * square);
+
+  if (dimensions == 4) {
+    for (std::size_t i = 0; i < fours.size(); ++i) indices[i] = index_of_cell_[fours[i]];
+    return;
+  }
+  const std::size_t fourth_power = place_values_[4];
+  for (std::size_t i = 0; i < fours.size() / 2; ++i)
+    indices[i] = index_of_cell_[fours[2 * i] + fours[2 * i + 1] * fourth_power];
 }
 
-const Grid& iq3_xxs_grid() {
-  static constexpr std::uint8_t kMagnitudes[] = {4, 12, 20, 28, 36, 44, 52, 62};
-  static constexpr std::uint64_t kMembers[] = {
-      0x2800000402058a15, 0x010010020522050a, 0x200082008a050215, 0x0100000000200582,
-      0x2800801080000800, 0x0000040004000082, 0x0010000020000000, 0x0002000800005100,
-      0x00000180150a050a, 0x0000000000050205, 0x040000000102050a, 0x0040004002010005,
-      0x0000010000000022, 0x0200004000110000, 0x0000000000000020, 0x0000000100040000,
-      0x0000000402450a05, 0x018800000102052a, 0x0000200180058205, 0x1100000000001102,
-      0x0000080020000000, 0x1000000200800008, 0x0000000000000000, 0x000000200000400a,
-      0x04200100000a0502, 0x0000005002010005, 0x040004000020010a, 0x0000000008000200,
-      0x0400008001000000, 0x0000200000040041, 0x0008000040001000, 0x0001000008000000,
-      0x00008800a0008010, 0x1000000000000000, 0x0041000180010000, 0x0000002000000080,
-      0x0010020000000010, 0x0100000800200000, 0x0000000000000000, 0x0000000001000520,
-      0x0100000200000400, 0x0000200000400041, 0x0400000004001000, 0x0000080000000004,
-      0x0400000000880100, 0x0000000002000004, 0x0000010000000000, 0x0000000400100000,
-      0x0010005000100000, 0x0002000000020000, 0x0010000000008000, 0x0000000041000000,
-      0x0000001000000000, 0x0000040000000020, 0x0000000008000000, 0x0000000000020008,
-      0x00000400040001a8, 0x0000000100400000, 0x0000042000000400, 0x0001000008002001,
-      0x0000000200020000, 0x0000000000100005, 0x0000000001000000, 0x0000000000000000};
-  static const Grid grid(4, kMagnitudes, kMembers, /*needs_even_signs=*/true);
-  return grid;
-}
-
-const Grid& iq3_s_grid() {
-  static constexpr std::uint8_t kMagnitudes[] = {1, 3, 5, 7, 9, 11, 13, 15};
-  static constexpr std::uint64_t kMembers[] = {
-      0x92050aa5082357a7, 0x0422001022892317, 0x09000aa4112249a3, 0x228005104a052208,
-      0x0100020904128801, 0x084000a208450014, 0x0200040002000a40, 0x0000110008450015,
-      0x040250005205ab17, 0x410005020902114b, 0x040120090411a401, 0x0104000211820992,
-      0x000011440a001428, 0x0000020005020902, 0x0000005000910000, 0x010400022002050a,
-      0x2980052a058a55ab, 0x0000020412248905, 0x12008802810a0092, 0x004001040a140225,
-      0x2400000224090082, 0x0100080180040210, 0x0002200000020085, 0x0000010801400220,
-      0x020802942a04aa04, 0x44010001000a102a, 0x0000010014010401, 0x0800208a018a1102,
-      0x0011040002044208, 0x0800401004200502, 0x0000000200004000, 0x000000002005000a,
-      0x0100010204910411, 0x0000220821040a84, 0x010480010802210a, 0x0000000022050a10,
-      0x0200000180100005, 0x00040000000200a0, 0x0001000010000800, 0x0000020801002100,
-      0x1040049100041104, 0x040000000402042a, 0x0000080041080201, 0x0820021000800184,
-      0x0000004004010012, 0x00000a0000400400, 0x0000000400000000, 0x0000000000040014,
-      0x000100000a002a00, 0x0010000000810001, 0x0104200410000400, 0x0000000100021001,
-      0x0004000800200000, 0x0001000010000009, 0x0000000100000020, 0x0000000000000a00,
-      0x0004100140050091, 0x0000002800100204, 0x0000020001024112, 0x0000080024000004,
-      0x0000010000010822, 0x0000000400040000, 0x0000000002000004, 0x0000000000000001};
-  static const Grid grid(4, kMagnitudes, kMembers, /*needs_even_signs=*/false);
-  return grid;
+void Grid::join(const std::uint16_t* indices, const SignBytes& sign_bytes,
+                std::int8_t* levels) const {
+  std::array<std::int8_t, kBlockValues> plain;
+  if (dimensions == 4) {
+    for (std::size_t i = 0; i < kBlockValues / 4; ++i)
+      std::memcpy(&plain[4 * i], &points_[indices[i]], 4);
+  } else {
+    for (std::size_t i = 0; i < kBlockValues / 8; ++i)
+      std::memcpy(&plain[8 * i], &points_[indices[i]], 8);
+  }
+  const bool shifts = signs == Signs::Shift;
+  std::array<std::uint64_t, kBlockValues / 8> eights;
+  for (std::size_t i = 0; i < eights.size(); ++i)
+    eights[i] = shifts ? sign_bytes[i] * 0x0101010101010101U : spread_bits(sign_bytes[i]);
+  const auto negative = std::bit_cast<Bytes<kBlockValues>>(eights);
+  for (std::size_t i = 0; i < kBlockValues; ++i) {
+    levels[i] = static_cast<std::int8_t>(shifts ? plain[i] + 1 - 2 * negative[i]
+                                                : (plain[i] ^ -negative[i]) + negative[i]);
+  }
 }
 
 }  // namespace bitlathe

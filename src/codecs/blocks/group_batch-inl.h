@@ -10,6 +10,7 @@
 #define BITLATHE_CODECS_BLOCKS_GROUP_BATCH_INL_H
 #endif
 
+#include <algorithm>
 #include <array>
 
 #include "codecs/blocks/levels-inl.h"
@@ -19,6 +20,26 @@ namespace bitlathe::HWY_NAMESPACE {
 
 /// Where each lane's group starts.
 using GroupStarts = std::array<const float*, kLanes>;
+
+/// The groups from `first` on, of `groups` in all. Lanes past the end repeat the last group.
+template <std::size_t kGroupValues>
+HWY_INLINE GroupStarts group_starts(const float* values, std::size_t first, std::size_t groups) {
+  GroupStarts starts;
+  for (std::size_t lane = 0; lane < kLanes; ++lane)
+    starts[lane] = values + std::min(first + lane, groups - 1) * kGroupValues;
+  return starts;
+}
+
+/// The importance of the groups from `column` on, which is moved past them and around rows' ends.
+template <std::size_t kGroupValues>
+HWY_INLINE GroupStarts next_importance(std::span<const float> columns, std::size_t& column) {
+  GroupStarts starts;
+  for (const float*& start : starts) {
+    start = &columns[column];
+    column = column + kGroupValues == columns.size() ? 0 : column + kGroupValues;
+  }
+  return starts;
+}
 
 /// Four floats from each of the lanes `first`, `first` + 4, ...
 template <class D>
@@ -33,16 +54,17 @@ HWY_INLINE hn::Vec<D> load_quads(D d, const GroupStarts& starts, std::size_t fir
   }
 }
 
-/// out[i] holds value i of every lane's group.
+/// out[i] holds value `first` + i of every lane's group.
 template <std::size_t kGroupValues>
-HWY_INLINE void transpose_groups(const GroupStarts& starts, VF (&out)[kGroupValues]) {
+HWY_INLINE void transpose_groups(const GroupStarts& starts, VF (&out)[kGroupValues],
+                                 std::size_t first = 0) {
   const DF d;
   const hn::Repartition<std::uint64_t, DF> pairs;
   for (std::size_t i = 0; i < kGroupValues; i += 4) {
-    const VF a = load_quads(d, starts, 0, i);
-    const VF b = load_quads(d, starts, 1, i);
-    const VF c = load_quads(d, starts, 2, i);
-    const VF e = load_quads(d, starts, 3, i);
+    const VF a = load_quads(d, starts, 0, first + i);
+    const VF b = load_quads(d, starts, 1, first + i);
+    const VF c = load_quads(d, starts, 2, first + i);
+    const VF e = load_quads(d, starts, 3, first + i);
     const auto ab_low = hn::BitCast(pairs, hn::InterleaveLower(d, a, b));
     const auto ab_high = hn::BitCast(pairs, hn::InterleaveUpper(d, a, b));
     const auto ce_low = hn::BitCast(pairs, hn::InterleaveLower(d, c, e));
@@ -82,14 +104,25 @@ struct LevelSums {
 };
 
 /// A value's position is u = (value - origin) / unit: from 0 to 1 with a base, and otherwise within
-/// +-1, the value of largest magnitude being at -1.
+/// +-1, the value of largest magnitude being at -1 unless the levels are a grid's.
 template <std::size_t kGroupValues, Levels kLevels>
 class GroupBatch {
  public:
   HWY_INLINE GroupBatch() {}  // As for LevelSums.
 
   static constexpr bool kHasBase = kLevels == Levels::Affine;
+  static constexpr std::int16_t kPositionOne = 1024;
 
+  /// Two neighbouring values.
+  struct Pair {
+    HWY_INLINE Pair() {}  // As for LevelSums.
+
+    VS position;
+    VS weight;
+    VS weighted_position;
+  };
+
+  Pair pairs[kGroupValues / 2];
   VF origin;
   /// The group's range: `unit`, but zero where that is kept away from zero.
   VF range;
@@ -115,7 +148,7 @@ class GroupBatch {
     } else {
       origin = zero;
       range = hn::Sub(zero, hn::IfThenElse(hn::Gt(high, hn::Neg(low)), high, low));
-      unit = hn::CopySignToAbs(peak_, range);
+      unit = kLevels == Levels::Grid ? peak_ : hn::CopySignToAbs(peak_, range);
     }
     inverse_unit = hn::Div(splat(1), unit);
   }
@@ -157,7 +190,7 @@ class GroupBatch {
       }
       const VS position = fixed_pair(u[0], u[1]);
       const VS weight = hn::Add(fixed_pair(w[0], w[1]), hn::Set(DS(), kSmallestWeight));
-      Pair& out = pairs_[pair];
+      Pair& out = pairs[pair];
       out.position = hn::MulFixedPoint15(position, hn::Set(DS(), kPositionOne));
       out.weight = weight;
       // Weights that were kept small for the sake of w * q * q leave room for more bits here.
@@ -182,7 +215,7 @@ class GroupBatch {
     VI qq = hn::Zero(di);
     VI uq = hn::Zero(di);
     HWY_UNROLL(8)
-    for (const Pair& pair : pairs_) {
+    for (const Pair& pair : pairs) {
       VS level =
           hn::MulFixedPoint15(kHasBase ? hn::Sub(pair.position, start) : pair.position, multiplier);
       if constexpr (kLevels == Levels::Table) {
@@ -201,10 +234,14 @@ class GroupBatch {
             hn::Mul(hn::ConvertTo(DF(), uq), splat(kWeightedPositionUnit))};
   }
 
+  static HWY_INLINE VS both_halves(VF value, float limit) {
+    const VF inside = hn::Clamp(value, splat(-limit), splat(limit));
+    return fixed_pair(inside, inside);
+  }
+
  private:
   /// Far below anything that an f16 scale can express.
   static constexpr float kNegligible = 1e-12F;
-  static constexpr std::int16_t kPositionOne = 1024;
   /// The sum of 32 of w * q * q has to fit 31 bits.
   static constexpr int kSpareBits = kLevels == Levels::Table ? 3 : 0;
   static constexpr int kLargestWeight = 32767 >> kSpareBits;
@@ -212,21 +249,7 @@ class GroupBatch {
   static constexpr std::int16_t kSmallestWeight = 32 >> kSpareBits;
   static constexpr float kWeightedPositionUnit = 32768.0F / 32767 / (1 << kSpareBits);
 
-  struct Pair {
-    HWY_INLINE Pair() {}  // As for LevelSums.
-
-    VS position;
-    VS weight;
-    VS weighted_position;
-  };
-
-  static HWY_INLINE VS both_halves(VF value, float limit) {
-    const VF inside = hn::Clamp(value, splat(-limit), splat(limit));
-    return fixed_pair(inside, inside);
-  }
-
   VF peak_;
-  Pair pairs_[kGroupValues / 2];
 };
 
 }  // namespace bitlathe::HWY_NAMESPACE

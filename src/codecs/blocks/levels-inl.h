@@ -81,6 +81,31 @@ class TableLevels {
   static VF level_of(VI code) { return hn::ConvertTo(DF(), table_level(code)); }
 };
 
+class SignLevels {
+ public:
+  explicit SignLevels(const BlockFormat& /*format*/) {}
+
+  static VI nearest_code(VF level) {
+    return hn::Or(hn::BroadcastSignBit(hn::BitCast(DI(), level)), hn::Set(DI(), 1));
+  }
+  static VF level_of(VI code) { return hn::ConvertTo(DF(), code); }
+};
+
+/// Levels are 1 apart up to 4, then 2 apart up to 8, and the last is 12. Each is its own code.
+class Fp4Levels {
+ public:
+  explicit Fp4Levels(const BlockFormat& /*format*/) {}
+
+  static VI nearest_code(VF level) {
+    const VF size = hn::IfThenElse(hn::Lt(hn::Abs(level), splat(12)), hn::Abs(level), splat(12));
+    // Adding a float whose last bit is worth the gap between levels rounds to that gap.
+    const VF octave = hn::And(hn::Max(size, splat(2)), hn::Inf(DF()));
+    const VF large = hn::Mul(octave, splat(0x1p22F));
+    return round_small(hn::CopySignToAbs(hn::Sub(hn::Add(size, large), large), level));
+  }
+  static VF level_of(VI code) { return hn::ConvertTo(DF(), code); }
+};
+
 /// 1 / step, and 0 for a step of next to 0, whose levels all mean the same.
 HWY_INLINE VF inverse_step(VF step) {
   return hn::IfThenZeroElse(hn::Lt(hn::Abs(step), splat(1e-20F)), hn::Div(hn::Set(DF(), 1), step));

@@ -2,7 +2,6 @@
 
 #include <cfloat>
 
-#include "codecs/blocks/grid.h"
 #include "codecs/floats.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -10,7 +9,7 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
-#include "codecs/blocks/levels-inl.h"
+#include "codecs/blocks/grid-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace bitlathe::HWY_NAMESPACE {
@@ -25,7 +24,9 @@ using Group = VF[kLongestGroup];
 class Storable {
  public:
   Storable(const BlockFormat& format, const float* spacings, std::size_t row)
-      : halves_(format.groups_per_block() == 1), free_(!halves_ && spacings == nullptr) {
+      : halves_(format.groups_per_block() == 1),
+        powers_(format.levels == Levels::Fp4),
+        free_(!halves_ && spacings == nullptr) {
     if (halves_ || free_) return;
     // A grid's multipliers are odd, so they are counted from the lowest in strides of two.
     const float stride = format.levels == Levels::Grid ? 2 : 1;
@@ -40,6 +41,12 @@ class Storable {
   [[nodiscard]] VF nearest(VF value, float moved = 0) const {
     const DF d;
     if (free_) return value;
+    if (powers_) {
+      const VF above =
+          IfThenElse(hn::Gt(value, splat(kSmallestFp4Scale)), value, splat(kSmallestFp4Scale));
+      const VI bits = hn::BitCast(DI(), hn::Min(above, splat(0x1p60F)));
+      return hn::And(hn::BitCast(d, Add(bits, hn::Set(DI(), 1 << 22))), hn::Inf(d));
+    }
     if (halves_) {
       const VF inside = hn::Clamp(value, splat(-kLargestF16), splat(kLargestF16));
       return Add(hn::PromoteTo(d, hn::DemoteTo(hn::Rebind<hwy::float16_t, DF>(), inside)),
@@ -55,11 +62,11 @@ class Storable {
   VF inverse_ = hn::Zero(DF());
   VF most_strides_ = hn::Zero(DF());
   bool halves_;
+  bool powers_;
   bool free_;
 };
 
 /// The search on as many rows of a panel as a vector has lanes.
-template <bool kFeedback>
 class LaneSearch {
  public:
   LaneSearch(const BlockFormat& format, const GroupPanel& panel, std::size_t row)
@@ -72,8 +79,7 @@ class LaneSearch {
         bases_(format, panel.base_spacings, row) {
     for (std::size_t j = 0; j < size_; ++j) {
       values_[j] = hn::LoadU(DF(), panel.values + j * GroupPanel::kRows + row);
-      gains_[j] = kFeedback ? splat(1 / coupling(j, j))
-                            : hn::LoadU(DF(), panel.gains + j * GroupPanel::kRows + row);
+      gains_[j] = splat(1 / coupling(j, j));
       targets_[j] = values_[j];
       best_codes_[j] = best_errors_[j] = ones_[j] = hn::Zero(DF());
     }
@@ -97,14 +103,24 @@ class LaneSearch {
     if (format_.lowest_level == -format_.highest_level) range = hn::Abs(range);
     range = Add(range, zero);
 
+    const bool is_grid = format_.levels == Levels::Grid;
+    const VF root_mean_square =
+        hn::Sqrt(Div(dot(values_, values_), splat(static_cast<float>(size_))));
+
     for (const Trial& trial : trials) {
+      VF step = steps_.nearest(best_step_, trial.a);
+      VF base = has_base_ ? bases_.nearest(best_base_, trial.b) : zero;
       if (trial.from == Trial::From::Range) {
-        const VF step = Div(range, splat(trial.a));
-        attempt(steps_.nearest(step),
-                has_base_ ? bases_.nearest(Sub(origin, Mul(step, splat(trial.b)))) : zero);
-      } else {
-        attempt(steps_.nearest(best_step_, trial.a),
-                has_base_ ? bases_.nearest(best_base_, trial.b) : zero);
+        const VF size =
+            is_grid ? Add(root_mean_square, Mul(Sub(range, root_mean_square), splat(trial.b)))
+                    : range;
+        const VF wanted = Div(size, splat(trial.a));
+        step = steps_.nearest(wanted);
+        if (has_base_) base = bases_.nearest(Sub(origin, Mul(wanted, splat(trial.b))));
+      }
+      for (const Shifts shifts : shift_choices(format_)) {
+        round(step, base, shifts, trial.points);
+        refit(step, base);
       }
     }
     hn::StoreU(best_step_, DF(), panel_.steps + row_);
@@ -123,12 +139,10 @@ class LaneSearch {
   /// Returns the weighted error of restoring value j as `restored`, and feeds it forward.
   HWY_INLINE VF settle(std::size_t j, VF restored) {
     const VF error = Mul(Sub(targets_[j], restored), gains_[j]);
-    if constexpr (kFeedback) {
-      const float* couplings = panel_.feedback + j * panel_.feedback_stride;
-      const std::size_t size = size_;
-      for (std::size_t k = j + 1; k < size; ++k)
-        targets_[k] = hn::NegMulAdd(error, splat(couplings[k]), targets_[k]);
-    }
+    const float* couplings = panel_.feedback + j * panel_.feedback_stride;
+    const std::size_t size = size_;
+    for (std::size_t k = j + 1; k < size; ++k)
+      targets_[k] = hn::NegMulAdd(error, splat(couplings[k]), targets_[k]);
     return error;
   }
 
@@ -150,7 +164,12 @@ class LaneSearch {
 
   /// The signs, as +-1, of the values from `first` to the end of their eight. If the grid needs an
   /// even number to be negative, the value that loses least by it gets the wrong sign.
-  HWY_INLINE void choose_signs(const Grid& grid, std::size_t first, VF (&signs)[8]) const {
+  HWY_INLINE void choose_signs(const Grid& grid, std::size_t first, VF step, VF (&signs)[8]) const {
+    if (grid.signs == Grid::Signs::Shift) {
+      for (VF& sign : signs) sign = splat(1);
+      return;
+    }
+    const bool even = grid.signs == Grid::Signs::Even;
     const std::size_t start = first / 8 * 8;
     VF parity = splat(1);
     VF least = splat(FLT_MAX);
@@ -158,74 +177,102 @@ class LaneSearch {
     for (std::size_t j = start; j < start + 8; ++j) {
       signs[j - start] =
           hn::CopySignToAbs(splat(1), j < first ? codes_[j] : Add(targets_[j], hn::Zero(DF())));
-      if (!grid.even_signs) continue;
+      if (!even) continue;
       parity = Mul(parity, signs[j - start]);
       if (j < first) continue;
-      const VF cost = Mul(hn::Abs(targets_[j]), Mul(gains_[j], gains_[j]));
+      // A value with the wrong sign gets the smallest level.
+      const VF size = hn::Abs(targets_[j]);
+      const VF cost =
+          Mul(Mul(size, hn::MulAdd(step, splat(4 * grid.lowest), size)), Mul(gains_[j], gains_[j]));
       cheapest = IfThenElse(hn::Lt(cost, least), splat(static_cast<float>(j - start)), cheapest);
       least = hn::Min(least, cost);
     }
-    if (!grid.even_signs) return;
+    if (!even) return;
     for (std::size_t i = first - start; i < 8; ++i) {
       signs[i] = IfThenElse(hn::Eq(cheapest, splat(static_cast<float>(i))), Mul(signs[i], parity),
                             signs[i]);
     }
   }
 
+  /// The cell of the values from `first` on, once they are multiplied by `to_levels`.
   template <std::size_t kDimensions>
-  void round_to_grid(const Grid& grid, VF step) {
-    const DF d;
-    const DI di;
-    const VI table = hn::BitCast(di, hn::LoadDup128(DB(), grid.magnitude_of.data()));
-    const auto magnitude = [&](VI point, std::size_t i) HWY_ATTR {
-      const VI nibble =
-          hn::And(hn::ShiftRightSame(point, static_cast<int>(4 * i)), hn::Set(di, 15));
-      return hn::ConvertTo(d, hn::TableLookupBytes(table, nibble));
-    };
-    const auto smallest = static_cast<float>(grid.magnitude_of[1]);
-    const VF to_digit = splat(1 / (static_cast<float>(grid.magnitude_of[2]) - smallest));
+  [[nodiscard]] HWY_INLINE VI cell_of(const Grid& grid, std::size_t first,
+                                      const VF (&to_levels)[kDimensions], int shift) const {
     const VF digits = splat(static_cast<float>(grid.digits));
-    const VF inverse = inverse_step(step);
+    const VF lowest = splat(grid.lowest + static_cast<float>(shift));
+    VF cell = hn::Zero(DF());
+    for (std::size_t i = kDimensions; i-- > 0;) {
+      const VF digit =
+          Mul(hn::MulSub(targets_[first + i], to_levels[i], lowest), splat(1 / grid.spacing));
+      const VF inside =
+          hn::IfThenElseZero(hn::Gt(digit, hn::Zero(DF())), hn::Min(digit, Sub(digits, splat(1))));
+      cell = hn::MulAdd(cell, digits, hn::Round(inside));
+    }
+    return round_small(cell);
+  }
 
+  template <std::size_t kDimensions>
+  void round_to_grid(const Grid& grid, VF step, Shifts shifts, std::size_t count) {
+    const GridPoints table(grid);
+    const VF inverse = inverse_step(step);
     for (std::size_t first = 0; first < size_; first += kDimensions) {
       VF eight_signs[8];
-      choose_signs(grid, first, eight_signs);
+      choose_signs(grid, first, step, eight_signs);
       const VF* signs = eight_signs + first % 8;
       VF signed_steps[kDimensions];
-      VF cell = hn::Zero(d);
-      for (std::size_t i = kDimensions; i-- > 0;) {
+      VF to_levels[kDimensions];
+      for (std::size_t i = 0; i < kDimensions; ++i) {
         signed_steps[i] = Mul(signs[i], step);
-        const VF level = Mul(Mul(targets_[first + i], signs[i]), inverse);
-        const VF digit = Mul(Sub(level, splat(smallest)), to_digit);
-        const VF inside =
-            hn::IfThenElseZero(hn::Gt(digit, hn::Zero(d)), hn::Min(digit, Sub(digits, splat(1))));
-        cell = Add(Mul(cell, digits), hn::Round(inside));
+        to_levels[i] = Mul(signs[i], inverse);
       }
 
-      const VI list = round_small(Mul(cell, splat(Grid::kNeighbours)));
-      VI nearest = hn::GatherIndex(di, grid.neighbours.data(), list);
-      VF least = splat(FLT_MAX);
-      for (std::size_t n = 0; n < Grid::kNeighbours; ++n) {
-        const VI point = hn::GatherIndex(di, grid.neighbours.data() + n, list);
+      const float* couplings[kDimensions];
+      for (std::size_t i = 0; i < kDimensions; ++i)
+        couplings[i] = panel_.feedback + (first + i) * panel_.feedback_stride + first;
+      VI nearest = hn::Zero(DI());
+      VF least = hn::Inf(DF());
+      const auto consider = [&](VI point) HWY_ATTR {
         VF errors[kDimensions];
-        VF cost = hn::Zero(d);
+        VF cost = hn::Zero(DF());
         HWY_UNROLL(8)
         for (std::size_t i = 0; i < kDimensions; ++i) {
-          VF miss = Sub(targets_[first + i], Mul(magnitude(point, i), signed_steps[i]));
-          if constexpr (kFeedback) {
-            for (std::size_t k = 0; k < i; ++k)
-              miss = hn::NegMulAdd(errors[k], splat(coupling(first + k, first + i)), miss);
-          }
+          VF miss = hn::NegMulAdd(table.level(point, i), signed_steps[i], targets_[first + i]);
+          for (std::size_t k = 0; k < i; ++k)
+            miss = hn::NegMulAdd(errors[k], splat(couplings[k][i]), miss);
           errors[i] = Mul(miss, gains_[first + i]);
-          cost = Add(cost, Mul(errors[i], errors[i]));
+          cost = hn::MulAdd(errors[i], errors[i], cost);
         }
-        nearest = IfThenElse(hn::RebindMask(di, hn::Lt(cost, least)), point, nearest);
-        least = hn::Min(least, cost);
-      }
+        // Even after an overflow, some point is kept.
+        const auto worse = hn::Gt(cost, least);
+        nearest = IfThenElse(hn::RebindMask(DI(), worse), nearest, point);
+        least = IfThenElse(worse, least, cost);
+      };
+      for (const int shift : shifts)
+        table.for_each_near(cell_of(grid, first, to_levels, shift), shift, count, consider);
       for (std::size_t i = 0; i < kDimensions; ++i) {
-        codes_[first + i] = Mul(magnitude(nearest, i), signs[i]);
+        codes_[first + i] = Mul(table.level(nearest, i), signs[i]);
         errors_[first + i] = settle(first + i, Mul(codes_[first + i], step));
       }
+    }
+  }
+
+  /// `shifts` and `count` are for a grid.
+  void round(VF step, VF base, Shifts shifts, std::size_t count) {
+    for (std::size_t j = 0; j < size_; ++j) targets_[j] = values_[j];
+    switch (format_.levels) {
+      case Levels::Grid: {
+        const Grid& grid = format_.grid();
+        return grid.dimensions == 4 ? round_to_grid<4>(grid, step, shifts, count)
+                                    : round_to_grid<8>(grid, step, shifts, count);
+      }
+      case Levels::Table:
+        return round_singly<TableLevels>(step, base);
+      case Levels::Sign:
+        return round_singly<SignLevels>(step, base);
+      case Levels::Fp4:
+        return round_singly<Fp4Levels>(step, base);
+      default:
+        return round_singly<UniformLevels>(step, base);
     }
   }
 
@@ -239,17 +286,8 @@ class LaneSearch {
     return Add(even, odd);
   }
 
-  /// Rounds with this step and base, refits them to the codes, and keeps the result if it is best.
-  void attempt(VF step, VF base) {
-    for (std::size_t j = 0; j < size_; ++j) targets_[j] = values_[j];
-    if (format_.levels == Levels::Grid) {
-      const Grid& grid = format_.grid();
-      grid.dimensions == 4 ? round_to_grid<4>(grid, step) : round_to_grid<8>(grid, step);
-    } else {
-      format_.levels == Levels::Table ? round_singly<TableLevels>(step, base)
-                                      : round_singly<UniformLevels>(step, base);
-    }
-
+  /// Refits the step and base that were just rounded with, and keeps the result if it is best.
+  void refit(VF step, VF base) {
     // errors = weighted_values - step * levels - base * ones, which gives the weighted levels.
     Group levels;
     const VF inverse = inverse_step(step);
@@ -315,13 +353,8 @@ class LaneSearch {
 
 void search_rows(const BlockFormat& format, std::span<const Trial> trials,
                  const GroupPanel& panel) {
-  for (std::size_t row = 0; row < GroupPanel::kRows; row += kLanes) {
-    if (panel.feedback != nullptr) {
-      LaneSearch<true>(format, panel, row).run(trials);
-    } else {
-      LaneSearch<false>(format, panel, row).run(trials);
-    }
-  }
+  for (std::size_t row = 0; row < GroupPanel::kRows; row += kLanes)
+    LaneSearch(format, panel, row).run(trials);
 }
 
 }  // namespace

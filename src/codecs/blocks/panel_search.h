@@ -1,6 +1,5 @@
 // The thorough search: each trial rounds a group's values one after another, in floats. It serves
-// error feedback, where each rounding moves the values still to come, and the grid formats, where
-// several values are rounded together.
+// error feedback, where each rounding moves the values still to come.
 #pragma once
 
 #include <cstddef>
@@ -17,11 +16,8 @@ struct GroupPanel {
   /// In the order of rounding, which for a grid must keep each eight neighbours as they are.
   const float* values;
 
-  // A value's cost is the square of (value - restored) * gain. Give one of these two.
-  /// A gain for each value of each row.
-  const float* gains = nullptr;
-  /// An upper triangular matrix U, the same for all rows. Value j has the gain 1 / U[j][j], and its
-  /// weighted error times U[j][k] is taken from each later value k.
+  /// An upper triangular matrix U, the same for all rows. Value j's weighted error is
+  /// (value - restored) / U[j][j], and that times U[j][k] is taken from each later value k.
   const float* feedback = nullptr;
   std::size_t feedback_stride = 0;
 
@@ -54,12 +50,5 @@ struct Spacings {
   float base;
 };
 Spacings spacings_of(const BlockFormat& format, const BlockTile& tile, std::size_t block);
-
-/// choose_scales for a grid format, but only as far as each block's scale.
-void choose_grid_scales(const BlockFormat& format, std::span<const float> values,
-                        const TileImportance& importance, BlockTile& tile);
-/// After that, each group's multiplier and codes, which cannot be chosen apart.
-void choose_grid_codes(const BlockFormat& format, std::span<const float> values,
-                       const TileImportance& importance, BlockTile& tile);
 
 }  // namespace bitlathe

@@ -1,30 +1,40 @@
 // Between the thorough search's panels and tiles.
 #include <algorithm>
 #include <cmath>
+#include <iterator>
 #include <map>
 #include <vector>
 
 #include "codecs/blocks/panel_search.h"
-#include "codecs/floats.h"
 
 namespace bitlathe {
 namespace {
 
 using enum Trial::From;
 
-float widen(std::uint16_t half) {
-  float value = 0;
-  decode_f16(reinterpret_cast<const std::byte*>(&half), {&value, 1});
-  return value;
-}
-
-std::uint16_t narrow(float value) {
-  std::uint16_t half = 0;
-  encode_f16({{&value, 1}}, reinterpret_cast<std::byte*>(&half));
-  return half;
+/// Steps around that of the format's first trial.
+std::vector<Trial> grid_trials(const BlockFormat& format) {
+  // Above three bits, a point has only four values.
+  const bool is_fine = 8 * format.block_bytes > 3 * format.block_values;
+  const std::size_t points = is_fine ? 12 : 24;
+  const Trial& usual = format.trials.front();
+  std::vector<Trial> trials;
+  for (const float factor : is_fine ? std::vector{0.87F, 0.94F, 1.01F, 1.09F, 1.17F, 1.26F}
+                                    : std::vector{0.84F, 1.0F, 1.18F})
+    trials.push_back({Range, factor * usual.a, usual.b, points});
+  // The one for equal values.
+  std::ranges::copy_if(format.trials, std::back_inserter(trials),
+                       [](const Trial& trial) { return trial.from == Range && trial.b == 0; });
+  trials.insert(trials.end(),
+                {{Best, 0, 0, points}, {Multipliers, 1, 0, points}, {Multipliers, -1, 0, points}});
+  return trials;
 }
 
 std::vector<Trial> make_thorough_trials(const BlockFormat& format) {
+  if (format.levels == Levels::Grid) return grid_trials(format);
+  if (format.levels == Levels::Fp4) return {format.trials.begin(), format.trials.end()};
+  // The block's scale is the only step there is.
+  if (format.has_single_step()) return {{Best}};
   std::vector<Trial> trials;
   const auto add_ranges = [&](float first, float last, int count) {
     for (int i = 0; i < count; ++i)
@@ -55,10 +65,7 @@ std::vector<Trial> make_thorough_trials(const BlockFormat& format) {
       add_ranges(1.04F * bottom, 1.14F * bottom, 3);
       add_ranges(-0.8F * top, -1.15F * top, 7);
       break;
-    case Levels::Grid:
-      add_ranges(top, 0.76F * top, 5);
-      add_ranges(1.07F * top, 1.21F * top, 3);
-      if (format.trials.back().from == Range) trials.push_back(format.trials.back());
+    default:
       break;
   }
   trials.push_back({Best});
@@ -67,58 +74,6 @@ std::vector<Trial> make_thorough_trials(const BlockFormat& format) {
   if (format.levels == Levels::Affine)
     trials.insert(trials.end(), {{Multipliers, 0, 1}, {Multipliers, 0, -1}});
   return trials;
-}
-
-/// Searches a tile's groups as the rows of panels, and calls `take(group, step, codes)` for each.
-/// The codes are GroupPanel::kRows apart.
-template <class Take>
-void search_groups(const BlockFormat& format, std::span<const Trial> trials,
-                   std::span<const float> values, const TileImportance& importance,
-                   const BlockTile* scaled, Take take) {
-  constexpr std::size_t kRows = GroupPanel::kRows;
-  using Column = std::array<float, kRows>;
-  using Columns = std::array<float, 32 * kRows>;
-  const std::size_t size = format.group_values;
-  const std::size_t groups = values.size() / size;
-  for (std::size_t first = 0; first < groups; first += kRows) {
-    Columns transposed;
-    Columns gains;
-    Column spacings = {};
-    for (std::size_t row = 0; row < kRows; ++row) {
-      const std::size_t group = std::min(first + row, groups - 1);
-      const std::span<const float> x = values.subspan(group * size, size);
-      const auto columns =
-          importance.columns.empty()
-              ? importance.columns
-              : importance.columns.subspan(
-                    (importance.first_column + group * size) % importance.columns.size(), size);
-      const float most = columns.empty() ? 0 : std::ranges::max(columns);
-      float floor = 1e-20F;
-      for (const float value : x)
-        floor += kMagnitudeFloor * std::abs(value) / static_cast<float>(size);
-      for (std::size_t j = 0; j < size; ++j) {
-        transposed[j * kRows + row] = x[j];
-        const float share = most < 1e-30F ? 1 : columns[j] / most + 0x1p-10F;
-        gains[j * kRows + row] = std::sqrt(share * (1 + std::abs(x[j]) / floor));
-      }
-      if (scaled != nullptr)
-        spacings[row] = spacings_of(format, *scaled, group / format.groups_per_block()).step;
-    }
-    Column steps;
-    Column bases;
-    Columns codes;
-    Columns errors;
-    search_panel(format, trials,
-                 {.values = transposed.data(),
-                  .gains = gains.data(),
-                  .step_spacings = scaled != nullptr ? spacings.data() : nullptr,
-                  .steps = steps.data(),
-                  .bases = bases.data(),
-                  .codes = codes.data(),
-                  .errors = errors.data()});
-    for (std::size_t row = 0; row < std::min(kRows, groups - first); ++row)
-      take(first + row, steps[row], &codes[row]);
-  }
 }
 
 }  // namespace
@@ -136,15 +91,15 @@ std::span<const Trial> thorough_trials(const BlockFormat& format) {
 }
 
 Spacings spacings_of(const BlockFormat& format, const BlockTile& tile, std::size_t block) {
-  return {widen(tile.scale[block]) * format.multiplier_unit,
-          format.levels == Levels::Affine ? -widen(tile.offset[block]) : 0};
+  return {widen_scale(format, tile.scale[block]) * format.multiplier_unit,
+          format.levels == Levels::Affine ? -widen_scale(format, tile.offset[block]) : 0};
 }
 
 void store_group(const BlockFormat& format, float step, float base, std::size_t group,
                  BlockTile& tile) {
   if (format.groups_per_block() == 1) {
-    tile.scale[group] = narrow(step);
-    tile.offset[group] = narrow(base);
+    tile.scale[group] = narrow_scale(format, step);
+    tile.offset[group] = narrow_scale(format, base);
     return;
   }
   const auto multiplier = [&](float value, float spacing) {
@@ -154,30 +109,6 @@ void store_group(const BlockFormat& format, float step, float base, std::size_t 
   const Spacings spacings = spacings_of(format, tile, group / format.groups_per_block());
   tile.scale_multiplier[group] = multiplier(step, spacings.step);
   tile.offset_multiplier[group] = multiplier(base, spacings.base);
-}
-
-void choose_grid_scales(const BlockFormat& format, std::span<const float> values,
-                        const TileImportance& importance, BlockTile& tile) {
-  std::array<float, BlockTile::kBlocks> scales = {};
-  const float reach = static_cast<float>(format.highest_multiplier) * format.multiplier_unit;
-  search_groups(format, format.trials, values, importance, nullptr,
-                [&](std::size_t group, float step, const float*) {
-                  float& scale = scales[group / format.groups_per_block()];
-                  scale = std::max(scale, step / reach);
-                });
-  store_scales(std::span(scales).first(values.size() / format.block_values), tile.scale);
-}
-
-void choose_grid_codes(const BlockFormat& format, std::span<const float> values,
-                       const TileImportance& importance, BlockTile& tile) {
-  search_groups(format, thorough_trials(format), values, importance, &tile,
-                [&](std::size_t group, float step, const float* codes) {
-                  store_group(format, step, 0, group, tile);
-                  for (std::size_t j = 0; j < format.group_values; ++j) {
-                    tile.codes[group * format.group_values + j] =
-                        static_cast<std::int8_t>(codes[j * GroupPanel::kRows]);
-                  }
-                });
 }
 
 }  // namespace bitlathe

@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "codecs/blocks/block_format.h"
-#include "codecs/blocks/panel_search.h"
 #include "core/sizes.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -122,13 +121,8 @@ class TileSearch {
     const auto span = static_cast<float>(kHasBase ? format_.highest_level : -format_.lowest_level);
     std::size_t column = importance.first_column;
     for (std::size_t index = 0; index < batch_count_; ++index) {
-      // Lanes past the end repeat the last group.
-      GroupStarts starts;
-      for (std::size_t lane = 0; lane < kLanes; ++lane) {
-        starts[lane] = values + std::min(index * kLanes + lane, groups_ - 1) * kGroupValues;
-      }
       VF x[kGroupValues];
-      transpose_groups(starts, x);
+      transpose_groups(group_starts<kGroupValues>(values, index * kLanes, groups_), x);
       Batch& batch = batches_[index];
       batch.measure(x, base_limit_);
       if (!searching) {
@@ -143,12 +137,8 @@ class TileSearch {
         batch.template weigh<false>(x, x);
         continue;
       }
-      for (const float*& start : starts) {
-        start = &importance.columns[column];
-        column = column + kGroupValues == importance.columns.size() ? 0 : column + kGroupValues;
-      }
       VF weights[kGroupValues];
-      transpose_groups(starts, weights);
+      transpose_groups(next_importance<kGroupValues>(importance.columns, column), weights);
       batch.template weigh<true>(x, weights);
     }
   }
@@ -306,8 +296,13 @@ HWY_EXPORT(search_tile);
 
 void choose_scales(const BlockFormat& format, std::span<const float> values,
                    const TileImportance& importance, BlockTile& tile) {
-  (format.levels == Levels::Grid ? choose_grid_scales : HWY_DYNAMIC_POINTER(search_tile))(
-      format, values, importance, tile);
+  if (format.levels == Levels::Grid) {
+    search_grid(format, values, importance, GridGoal::BlockScales, tile);
+  } else if (format.has_single_step()) {
+    choose_single_steps(format, values, importance, tile);
+  } else {
+    HWY_DYNAMIC_DISPATCH(search_tile)(format, values, importance, tile);
+  }
 }
 
 }  // namespace bitlathe

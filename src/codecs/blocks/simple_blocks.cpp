@@ -8,16 +8,11 @@ namespace {
 using enum Trial::From;
 using Nibbles = BitField<0, 4, 16>;
 
-// Fifth bits lie in the order of their values. A multiplication moves eight of them at once.
+// Fifth bits lie in the order of their values.
 Bytes<4> pack_fifth_bits(const Bytes<32>& codes) {
   Bytes<4> bits;
 #pragma GCC unroll 4
-  for (std::size_t i = 0; i < 4; ++i) {
-    std::uint64_t eight = 0;
-    std::memcpy(&eight, &codes[8 * i], 8);
-    bits[i] =
-        static_cast<std::uint8_t>((eight >> 4 & 0x0101010101010101) * 0x0102040810204080 >> 56);
-  }
+  for (std::size_t i = 0; i < 4; ++i) bits[i] = gather_bits<4>(&codes[8 * i]);
   return bits;
 }
 
