@@ -3,15 +3,19 @@
 #include <fmt/format.h>
 
 #include <CLI/CLI.hpp>
+#include <filesystem>
 #include <memory>
 #include <utility>
+#include <vector>
 
 #include "bitlathe/commands.h"
 #include "bitlathe/version.h"
+#include "llama_quantize.h"
 
 namespace bitlathe::cli {
 namespace {
 
+constexpr const char* kLlamaQuantize = "llama-quantize";
 constexpr const char* kInputHelp =
     "A GGUF, ONNX, .safetensors, .npz or .npy file, a Hugging Face checkpoint's folder, or "
     "hf://ORG/NAME";
@@ -36,13 +40,18 @@ class Parser {
     add_calibrate();
     add_compare();
     add_inspect();
+    add_llama_quantize();
     add_command("schemes", "List the schemes and tensor types", "  bitlathe schemes --json",
                 [](const Context&) { return list_schemes(); });
   }
 
   std::variant<Invocation, int> parse(int argc, char** argv) {
     try {
-      app_.parse(argc, argv);
+      // Through a link of that name, the program stands in for llama-quantize.
+      std::vector<const char*> words(argv, argv + argc);
+      if (argc > 0 && std::filesystem::path(argv[0]).filename() == kLlamaQuantize)
+        words.insert(words.begin() + 1, kLlamaQuantize);
+      app_.parse(static_cast<int>(words.size()), words.data());
     } catch (const CLI::ParseError& error) {
       return app_.exit(error) == 0 ? 0 : kUsageError;
     }
@@ -72,10 +81,7 @@ class Parser {
   /// How a language model is run on text.
   template <class Options>
   static void add_text_options(CLI::App& command, Options& options) {
-    command
-        .add_option(
-            "--tokens", options.tokens,
-            "How much of the text to use (default: 16384, or more to calibrate a wide model)")
+    command.add_option("--tokens", options.tokens, "How much of the text to use (default: 16384)")
         ->check(CLI::Range(1, 1 << 26).description(""))
         ->type_name("N");
     command
@@ -92,8 +98,10 @@ class Parser {
   }
 
   static void add_report(CLI::App& command, std::filesystem::path& page) {
-    command.add_option("--report", page, "Write a page on where the loss is, and what to change")
-        ->type_name("FILE.html");
+    command
+        .add_option("--report", page,
+                    "Write a page on where the loss is and what to change, or a model card's table")
+        ->type_name("FILE.html|FILE.md");
   }
 
   void add_quantize() {
@@ -105,6 +113,8 @@ class Parser {
         "  bitlathe quantize base/ --lora my-finetune/ -o q.gguf\n"
         "  bitlathe quantize model-f16.gguf -o model.gguf --scheme iq4_xs --imatrix imatrix.gguf\n"
         "  bitlathe quantize model-f16.gguf -o model.gguf --size 90MB --calibration auto\n"
+        "  bitlathe quantize checkpoint/ -o 'NAME-{scheme}.gguf' --scheme iq2_m --scheme q4_k_m "
+        "--size 3bpw --report card.md\n"
         "  bitlathe quantize checkpoint/ -o q.gguf --calibration chats.jsonl --calibration auto\n"
         "  bitlathe quantize model-f16.gguf -o model.gguf --report loss.html\n"
         "  bitlathe quantize model.onnx -o model.int8.onnx --calibration samples.npz\n"
@@ -119,8 +129,10 @@ class Parser {
         ->required()
         ->type_name("PATH");
     command
-        .add_option("--scheme", options->scheme,
-                    "One of `bitlathe schemes` (default: q4_k_m for GGUF, otherwise int8)")
+        .add_option("--scheme", options->schemes,
+                    "One of `bitlathe schemes` (default: q4_k_m for GGUF, otherwise int8); may be "
+                    "repeated, with {scheme} in the output's name")
+        ->allow_extra_args(false)
         ->type_name("NAME");
     command
         .add_option(
@@ -155,8 +167,12 @@ class Parser {
         ->type_name("PATH|auto");
     add_text_options(command, *options);
     command
-        .add_option("--size", options->size, "Choose the types that lose least within this size")
+        .add_option("--size", options->sizes,
+                    "Choose the types that lose least within this size; may be repeated")
+        ->allow_extra_args(false)
         ->type_name("90MB|4.2bpw");
+    command.add_option("--split-size", options->split_size, "Write parts of at most this size")
+        ->type_name("48GB");
     command.add_flag("--force", options->force, "Replace an output folder that is not empty");
     command
         .add_option("--validation", options->validation,
@@ -228,13 +244,16 @@ class Parser {
     CLI::App& command = add_command(
         "compare", "Measure how far a model's tensors and outputs are from the original's",
         "  bitlathe compare model.safetensors int4.safetensors\n"
-        "  bitlathe compare model-f16.gguf model.gguf --data text.txt --report loss.html",
+        "  bitlathe compare model-f16.gguf model.gguf --data text.txt --report loss.html\n"
+        "  bitlathe compare model-f16.gguf ours.gguf theirs.gguf --data text.txt --report table.md",
         [options](const Context& context) { return compare_files(*options, context); });
     command.add_option("ORIGINAL", options->original, kInputHelp)->required()->type_name("");
     command.add_option("QUANTIZED", options->quantized, "The same tensors, in any of those forms")
         ->required()
         ->type_name("");
-    command.add_option("--data", options->data, "What to run both models on")
+    command.add_option("OTHERS", options->others, "Further files to compare with the original")
+        ->type_name("");
+    command.add_option("--data", options->data, "What to run the models on")
         ->type_name("PATH|auto");
     add_text_options(command, *options);
     add_report(command, options->report);
@@ -247,6 +266,15 @@ class Parser {
         .add_option("INPUT", *input, kInputHelp)
         ->required()
         ->type_name("");
+  }
+
+  void add_llama_quantize() {
+    const auto options = std::make_shared<LlamaQuantizeOptions>();
+    CLI::App& command = add_command(
+        kLlamaQuantize, "Take llama-quantize's command line, as a link of that name also does",
+        "  bitlathe llama-quantize --imatrix imatrix.gguf model-f16.gguf model.gguf Q4_K_M 8",
+        [options](const Context& context) { return llama_quantize(*options, context); });
+    add_llama_quantize_arguments(command, *options, invocation_.threads);
   }
 
   CLI::App app_{"Quantizes tensors and trained models.", "bitlathe"};

@@ -1,3 +1,5 @@
+#include <sys/resource.h>
+
 #include <atomic>
 #include <csignal>
 #include <cstdio>
@@ -40,7 +42,16 @@ class CancelOnSignal {
   CancelOnSignal& operator=(const CancelOnSignal&) = delete;
 };
 
+/// Every part of every file of a ladder is open at once.
+void allow_many_open_files() {
+  rlimit limit = {};
+  if (::getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  ::setrlimit(RLIMIT_NOFILE, &limit);
+}
+
 void run(const Invocation& invocation, Terminal& terminal) {
+  allow_many_open_files();
   ContextOptions options{.threads = invocation.threads};
   if (!invocation.quiet) {
     options.on_progress = [&](const Progress& progress) { terminal.show_progress(progress); };

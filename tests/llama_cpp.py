@@ -75,7 +75,9 @@ def quantize(model, output, preset, imatrix=None, threads=1, tensor_types=None):
     `tensor_types` is {regex: type}, as for --tensor-type.
     """
     name = "ALL_F32" if preset == "f32" else f"MOSTLY_{preset.upper()}"
-    arguments = (model, output or "", gguf.LlamaFileType[name].value, threads, imatrix or "")
+    # The gguf package is older than the library.
+    file_type = 41 if preset == "q2_0" else gguf.LlamaFileType[name].value
+    arguments = (model, output or "", file_type, threads, imatrix or "")
     for pattern, kind in (tensor_types or {}).items():
         arguments += (pattern, gguf.GGMLQuantizationType[kind.upper()].value)
     return run(ORACLE, "quantize", *arguments).stderr.decode("latin-1")

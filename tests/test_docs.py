@@ -20,13 +20,13 @@ def examples(page, program):
 
 
 @pytest.mark.parametrize(
-    "page", ["docs/command.md", "docs/calibration.md", "docs/report.md", "docs/smoothing.md"]
+    "page", ["command", "calibration", "ladder", "llama-quantize", "report", "smoothing"]
 )
 def test_examples_run(bitlathe, tmp_path, page):
     write_llama_gguf(tmp_path / "model.gguf", layers=1, hidden=256)
     (tmp_path / "text.txt").write_text(TEXT * 20)
     (tmp_path / "other.txt").write_text(TEXT.upper() * 10)
-    for arguments in examples(page, "bitlathe"):
+    for arguments in examples(f"docs/{page}.md", "bitlathe"):
         result = bitlathe.run(*arguments, cwd=tmp_path)
         assert result.returncode == 0 and result.stdout, (arguments, result.stderr)
 

@@ -6,7 +6,8 @@ import pytest
 from generated import importance_for, write_imatrix, write_llama_gguf
 
 PRESETS = """f32 f16 bf16 q8_0 q4_0 q4_1 q5_0 q5_1 q2_k q2_k_s q3_k_s q3_k_m q3_k_l q4_k_s q4_k_m
-q5_k_s q5_k_m q6_k iq3_xxs iq3_xs iq3_s iq3_m iq4_nl iq4_xs""".split()  # noqa: SIM905
+q5_k_s q5_k_m q6_k iq3_xxs iq3_xs iq3_s iq3_m iq4_nl iq4_xs iq1_s iq1_m iq2_xxs iq2_xs iq2_s
+iq2_m tq1_0 tq2_0 mxfp4_moe q1_0 q2_0""".split()  # noqa: SIM905
 
 
 def shuffle(arrays):
@@ -76,7 +77,7 @@ KINDS = {
 def planned_types(bitlathe, model, preset, *options):
     output = model.with_name("out.gguf")
     report = bitlathe("quantize", model, "-o", output, "--scheme", preset, "--dry-run", *options)
-    return {tensor["name"]: tensor["type"] for tensor in report["tensors"]}
+    return {tensor["name"]: tensor["type"].removeprefix("gguf_") for tensor in report["tensors"]}
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -87,9 +88,12 @@ def test_types_are_those_of_llama_quantize(bitlathe, tmp_path, kind):
 
     model = write_llama_gguf(tmp_path / "m.gguf", **{"hidden": 256} | KINDS[kind] | {"edit": edit})
     imatrix = ("--imatrix", write_imatrix(tmp_path / "i.gguf", importance_for(model)))
-    needy = ("q2_k_s", "iq3_xxs", "iq3_xs")
+    needy = ["q2_k_s", "iq3_xxs", "iq3_xs", *(it for it in PRESETS if it[:3] in ("iq1", "iq2"))]
     runs = [(preset,) for preset in PRESETS if preset not in needy]
     runs += [(preset, *imatrix) for preset in (*needy, "q4_0", "q5_0", "iq4_nl", "iq4_xs")]
+    if "width" in KINDS[kind]:
+        # llama-quantize has no fallback for it.
+        runs.remove(("q1_0",))
     for run in runs:
         assert planned_types(bitlathe, model, *run) == llama_cpp.planned_types(model, *run), run
 
@@ -148,8 +152,9 @@ def test_f32_that_fits_no_block_and_is_no_projection_stays(bitlathe, tmp_path, p
     assert (report["tensors"][-1]["type"], report["warnings"]) == ("f32", [])
 
 
-@pytest.mark.parametrize("preset", [*PRESETS, "Q3_K", "q4_k", "q5_K"])
+@pytest.mark.parametrize("preset", [*PRESETS[: PRESETS.index("iq1_s")], "Q3_K", "q4_k", "q5_K"])
 def test_file_type_is_that_of_llama_quantize(bitlathe, tmp_path, preset):
+    """test_low_bits.py has the other presets, for which this program is too slow or too old."""
     model = write_llama_gguf(tmp_path / "m.gguf", layers=1, edit=shrink)
     imatrix = ("--imatrix", write_imatrix(tmp_path / "i.gguf", importance_for(model)))
     bitlathe("quantize", model, "-o", tmp_path / "ours.gguf", "--scheme", preset, *imatrix)

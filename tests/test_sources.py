@@ -293,7 +293,8 @@ def test_mxfp4_experts_pass_bit_for_bit(bitlathe, gpt_oss, tmp_path):
         return [tensor.data.tobytes() for tensor in tensors]
 
     expected = experts(converted(bitlathe, packed)[0])
-    presets = bitlathe("schemes")["presets"]
+    # The gguf package cannot open a file that has q2_0.
+    presets = [preset for preset in bitlathe("schemes")["presets"] if preset["name"] != "q2_0"]
     runs = [("--scheme", p["name"], *calibration * p["needs_imatrix"]) for p in presets]
     for flags in [(), calibration, ("--size", "6.5bpw", *calibration), *runs]:
         warnings = bitlathe("quantize", packed, "-o", out, *flags)["warnings"]

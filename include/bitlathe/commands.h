@@ -33,7 +33,7 @@ struct QuantizeFileOptions {
 
   /// For GGUF: an importance matrix from llama-imatrix.
   std::filesystem::path imatrix = {};
-  /// For GGUF: how much text to calibrate on; 0 chooses by the model's width.
+  /// For GGUF: how much text to calibrate on; 0 for 16,384.
   std::size_t tokens = 0;
   /// For GGUF: in place of a scheme, the most that the output may take, as "90MB" or "4.2bpw".
   std::string size = {};
@@ -47,7 +47,8 @@ struct QuantizeFileOptions {
   /// For ONNX, as RangeMethod::parse takes it. Empty picks the one that measures best.
   std::string range = {};
 
-  /// An HTML page to write, which says where the loss is and what to change.
+  /// An HTML page to write, which says where the loss is and what to change. If it ends in .md,
+  /// Markdown for a model card.
   std::filesystem::path report = {};
   /// Replace an output folder that is not empty.
   bool force = false;
@@ -75,6 +76,13 @@ struct QuantizeFileOptions {
   /// For GGUF, with `calibration` or `size`: "default" (or empty), or "high", which loses less and
   /// takes two to three times as long.
   std::string effort = {};
+
+  /// For GGUF: every scheme and every size, where there are several. `scheme` and `size` may be
+  /// empty, or the first. Each gives a file, whose name has it in place of "{scheme}" in `output`.
+  std::vector<std::string> schemes = {};
+  std::vector<std::string> sizes = {};
+  /// For GGUF: a model that is larger than this, such as "48GB", is written in parts.
+  std::string split_size = {};
 };
 
 Report quantize_file(const QuantizeFileOptions& options,
@@ -84,6 +92,39 @@ Report quantize_file(const QuantizeFileOptions& options,
 /// `cluster`; `device` and `max_memory` may suit this machine.
 void quantize_part(const QuantizeFileOptions& options, const std::string& part,
                    const Context& context = Context::shared());
+
+/// llama-quantize's command line. Each member is its argument or flag of that name.
+struct LlamaQuantizeOptions {
+  std::string input;
+  /// Empty for ggml-model-TYPE.gguf beside the input.
+  std::filesystem::path output;
+  /// A preset's name or number, or COPY.
+  std::string type;
+
+  std::filesystem::path imatrix = {};
+  std::vector<std::string> include_weights = {};
+  std::vector<std::string> exclude_weights = {};
+  /// Each is "REGEX=TYPE", or "@FILE" for --tensor-type-file.
+  std::vector<std::string> tensor_types = {};
+  std::string token_embedding_type = {};
+  std::string output_tensor_type = {};
+  /// Each is "KEY=TYPE:VALUE".
+  std::vector<std::string> override_kv = {};
+  /// Each is a list of layers, such as "2,3".
+  std::vector<std::string> prune_layers = {};
+  bool pure = false;
+  bool leave_output_tensor = false;
+  bool allow_requantize = false;
+  bool keep_split = false;
+  bool dry_run = false;
+};
+
+/// Gives llama-quantize's tensor types and metadata, and the report of quantize_file.
+Report llama_quantize(const LlamaQuantizeOptions& options,
+                      const Context& context = Context::shared());
+
+/// Whether LlamaQuantizeOptions::type may be this.
+bool is_llama_quantize_type(const std::string& word);
 
 /// Writes every quantized tensor of `input` as f32.
 Report dequantize_file(const std::string& input, const std::filesystem::path& output,
@@ -97,12 +138,14 @@ struct CompareFilesOptions {
   std::string data = {};
   /// How much of that text to use; 0 for 16,384.
   std::size_t tokens = 0;
-  /// An HTML page to write, as for quantize_file.
+  /// A page to write, as for quantize_file.
   std::filesystem::path report = {};
   /// For a language model and `data`, these three are as for quantize_file.
   std::size_t context_tokens = 0;
   std::string device = {};
   std::string max_memory = {};
+  /// Further quantized forms of the original. The report then has a row for each file.
+  std::vector<std::string> others = {};
 };
 
 /// How far each tensor is from the one of the same name and, given data, how the outputs differ.

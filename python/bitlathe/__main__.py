@@ -11,7 +11,8 @@ def main() -> None:
     put_downloader_on_path()
     # Python ignores this signal, and the program would inherit that.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    os.execv(PROGRAM, ["bitlathe", *sys.argv[1:]])
+    # The program goes by its name, which a link may make llama-quantize.
+    os.execv(PROGRAM, sys.argv)
 
 
 if __name__ == "__main__":

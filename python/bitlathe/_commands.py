@@ -62,7 +62,7 @@ def _quantize_part(folder: str, values: Mapping[str, Any], part: str, threads: i
 def quantize_file(
     input: PathLike,
     output: PathLike,
-    scheme: str | None = None,
+    scheme: str | Iterable[str] | None = None,
     *,
     granularity: str | None = None,
     overrides: Mapping[str, str] | Iterable[str] = (),
@@ -75,7 +75,8 @@ def quantize_file(
     device: str | None = None,
     smooth: bool = False,
     effort: str | None = None,
-    size: str | None = None,
+    size: str | Iterable[str] | None = None,
+    split_size: str | None = None,
     max_memory: str | None = None,
     validation: PathLike | None = None,
     max_error: float | None = None,
@@ -92,6 +93,7 @@ def quantize_file(
     Args:
         input: A file, a checkpoint's folder, or hf://ORG/NAME.
         output: Its ending picks the format; a folder is a compressed-tensors checkpoint.
+        scheme: For GGUF this and `size` may be lists, with "{scheme}" in the output's name.
         overrides: {regex: scheme}, or "REGEX=SCHEME" texts. The first that matches a name decides.
         calibration: A path, "auto", or for GGUF a list of those.
         ray: Share the calibration among the machines of a running Ray cluster.
@@ -101,7 +103,8 @@ def quantize_file(
         overrides = list(map("=".join, overrides.items()))
     overrides = [overrides] if isinstance(overrides, str) else list(overrides)
     values = dict(locals())
-    values["calibrations"] = _paths(values.pop("calibration") or ())
+    for name in ("calibration", "scheme", "size"):
+        values[f"{name}s"] = _paths(values.pop(name) or ())
     if values.pop("ray"):
         if needs_program(values):
             raise Error("ray=True applies only to GGUF output", "InvalidArgument")
@@ -138,7 +141,7 @@ def calibrate_file(
 def compare_files(
     original: PathLike,
     quantized: PathLike,
-    *,
+    *others: PathLike,
     data: PathLike | None = None,
     tokens: int | None = None,
     context_tokens: int | None = None,
@@ -146,9 +149,9 @@ def compare_files(
     max_memory: str | None = None,
     report: PathLike | None = None,
 ) -> Report:
-    """`bitlathe compare`: measures how far a model is from its original."""
+    """`bitlathe compare`: measures how far one model, or several, are from their original."""
     original, quantized = _source(original), _source(quantized)
-    values = dict(locals())
+    values = dict(locals(), others=_sources(others))
     options = _filled(_core.CompareFilesOptions(), values)
     return _run("compare", values, lambda: _core.compare_files(options, context()))
 

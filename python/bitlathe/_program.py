@@ -16,8 +16,9 @@ from bitlathe._errors import Error
 from bitlathe._threads import get_num_threads
 
 PROGRAM = Path(_core.__file__).with_name("bitlathe")
-_POSITIONAL = ("input", "inputs", "original", "quantized")
+_POSITIONAL = ("input", "inputs", "original", "quantized", "others")
 _FLAGS = {"overrides": "override", "calibrations": "calibration", "context_tokens": "context"}
+_FLAGS |= {"schemes": "scheme", "sizes": "size"}
 _USAGE_ERROR = 2
 
 

@@ -1,11 +1,11 @@
 #include "bitlathe/commands.h"
 
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <nanobind/stl/function.h>
 #include "bindings.h"
 
 namespace bitlathe::python {
@@ -31,7 +31,7 @@ void bind_commands(nb::module_& module) {
   bind_command(module, "quantize_file", "QuantizeFileOptions", quantize_file)
       .def_rw("input", &QuantizeFileOptions::input)
       .def_rw("output", &QuantizeFileOptions::output)
-      .def_rw("scheme", &QuantizeFileOptions::scheme)
+      .def_rw("schemes", &QuantizeFileOptions::schemes)
       .def_rw("granularity", &QuantizeFileOptions::granularity)
       .def_rw("overrides", &QuantizeFileOptions::overrides)
       .def_rw("lora", &QuantizeFileOptions::lora)
@@ -45,7 +45,8 @@ void bind_commands(nb::module_& module) {
       .def_rw("cluster", &QuantizeFileOptions::cluster)
       .def_rw("smooth", &QuantizeFileOptions::smooth)
       .def_rw("effort", &QuantizeFileOptions::effort)
-      .def_rw("size", &QuantizeFileOptions::size)
+      .def_rw("sizes", &QuantizeFileOptions::sizes)
+      .def_rw("split_size", &QuantizeFileOptions::split_size)
       .def_rw("max_memory", &QuantizeFileOptions::max_memory)
       .def_rw("validation", &QuantizeFileOptions::validation)
       .def_rw("max_error", &QuantizeFileOptions::max_error)
@@ -56,6 +57,7 @@ void bind_commands(nb::module_& module) {
   bind_command(module, "compare_files", "CompareFilesOptions", compare_files)
       .def_rw("original", &CompareFilesOptions::original)
       .def_rw("quantized", &CompareFilesOptions::quantized)
+      .def_rw("others", &CompareFilesOptions::others)
       .def_rw("data", &CompareFilesOptions::data)
       .def_rw("tokens", &CompareFilesOptions::tokens)
       .def_rw("context_tokens", &CompareFilesOptions::context_tokens)

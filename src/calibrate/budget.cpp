@@ -95,7 +95,7 @@ void Budget::add_probes(const Probes& probes) {
 }
 
 void Budget::add_comparison(const LlamaGraph& graph, std::size_t runs, bool splits) {
-  const std::size_t states = 2 * LayerRunner::bytes_for(graph, runs);
+  const std::size_t states = (splits ? 3 : 2) * LayerRunner::bytes_for(graph, runs);
   const std::size_t other_model = kVocabularyEntryBytes * model_.llama().vocabulary().size();
   for (const Stage& stage : graph.stages()) {
     // The two output layers are run side by side.

@@ -1,6 +1,7 @@
 // How a memory limit is shared out, and what the work will cost. Neither changes a result.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <filesystem>
 #include <span>
@@ -8,7 +9,6 @@
 #include <string_view>
 #include <vector>
 
-#include <algorithm>
 #include "calibrate/probe.h"
 #include "calibrate/site_inputs.h"
 

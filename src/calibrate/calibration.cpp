@@ -72,11 +72,12 @@ double seconds_for(const RunnableModel& model, const LlamaGraph& graph, const Wa
       std::min(1.0, Probes::kMostTokens / static_cast<double>(extent.chunk_tokens));
   const double runs =
       chunks + static_cast<double>(workload.smooths ? smoothing_chunks(extent.chunks) : 0) +
-      2 * (kStockSlowness + int{workload.locates_loss}) * static_cast<double>(extent.held_out) +
+      static_cast<double>(1 + workload.files) * (kStockSlowness + int{workload.locates_loss}) *
+          static_cast<double>(extent.held_out) +
       probe * (int{workload.measures_costs} + int{workload.locates_loss}) +
       (extent.writes_text ? kWritingSlowness * static_cast<double>(extent.chunks + extent.held_out)
                           : 0);
-  const double times = workload.measures_costs ? 2 : 1;
+  const double times = workload.types_per_weight + int{workload.measures_costs};
   return estimate_seconds(runs * run_operations(model, graph) + chunks * sums + times * rounding,
                           times * weights, model.context());
 }
@@ -185,11 +186,10 @@ Calibration start_calibration(const GgufModel& stored, const CalibrationRecipe& 
       context,
       fmt::format(
           "calibrating on {} tokens: about {} of memory, {} of disk and {}{}; if it is "
-          "interrupted, "
-          "the same command goes on from where it was",
+          "interrupted, the same command goes on from where it was",
           extent.chunks * length,
           megabytes(std::max(budget.peak(run.resources), std::min(writing, run.memory_limit))),
-          megabytes(2 * workload.output_bytes + budget.disk(run.resources)),
+          megabytes(workload.output_bytes + workload.rounded_bytes + budget.disk(run.resources)),
           duration_text(seconds_for(model, *graph, watched, extent, workload)),
           model.llama().is_on_cpu() ? ""
                                     : fmt::format(" at the CPU's speed, though it runs on {}",
@@ -207,15 +207,14 @@ void share_text(const Calibration& calibration) {
   save_chunks(*calibration.work, "text", calibration.text.chunks);
 }
 
-Record evaluate(const std::filesystem::path& quantized, const Calibration& calibration,
-                std::span<Outcome> outcomes) {
+std::vector<Record> evaluate(std::span<const GgufModel> written, const Calibration& calibration,
+                             std::span<Outcome> outcomes) {
   // As it was before any smoothing, which is thereby judged too.
   const RunnableModel model = calibration.model->with(calibration.model->stored().tensors);
   if (!outcomes.empty())
     measure_divergences(model, calibration.text.held_out, outcomes, calibration.memory_limit);
-  const GgufModel written = read_gguf(quantized);
-  return compare_predictions(model, RunnableModel(written, model.device(), model.context()),
-                             calibration.text.held_out, calibration.resources, !outcomes.empty());
+  return compare_predictions(model, written, calibration.text.held_out, calibration.resources,
+                             !outcomes.empty());
 }
 
 }  // namespace bitlathe

@@ -17,10 +17,14 @@ namespace bitlathe {
 struct Workload {
   /// The tensors that may be rounded with error feedback.
   std::vector<std::string> weights;
-  std::size_t output_bytes;
-  bool measures_costs;
-  bool locates_loss;
-  bool smooths;
+  /// The types that each is rounded to, on average, and the bytes of all those.
+  double types_per_weight = 1;
+  std::size_t rounded_bytes = 0;
+  std::size_t files = 1;
+  std::size_t output_bytes = 0;
+  bool measures_costs = false;
+  bool locates_loss = false;
+  bool smooths = false;
 };
 
 struct Calibration {
@@ -51,9 +55,9 @@ Watched sites_of(const LlamaGraph& graph, std::span<const std::string> weights);
 /// probed.
 std::size_t measuring_chunks(std::size_t chunks);
 
-/// Compares the finished file with the model, on text that calibration did not see. Any `outcomes`
+/// Compares each finished file with the model, on text that calibration did not see. Any `outcomes`
 /// get their divergences.
-Record evaluate(const std::filesystem::path& quantized, const Calibration& calibration,
-                std::span<Outcome> outcomes);
+std::vector<Record> evaluate(std::span<const GgufModel> written, const Calibration& calibration,
+                             std::span<Outcome> outcomes);
 
 }  // namespace bitlathe

@@ -90,7 +90,9 @@ class CostPass {
       for (const std::string& name : inputs->site().weights) {
         if (left.erase(name) != 0) jobs.push_back(job_for(index_of_.at(name)));
       }
-      auto results = round_site(*inputs, jobs, calibration_.resources.rounders, context);
+      std::vector<RoundedTensor> results(jobs.size());
+      round_site(*inputs, jobs, calibration_.resources.rounders, context,
+                 [&](std::size_t job, RoundedTensor result) { results[job] = std::move(result); });
       for (std::size_t i = 0; i < jobs.size(); ++i) {
         const StoredTensor& source = *jobs[i].tensor->source;
         const std::size_t tensor = index_of_.at(source.name);

@@ -117,11 +117,11 @@ struct Predictor {
   LayerRunner runner;
 };
 
-std::vector<TokenScore> score_tokens(const RunnableModel& original, const RunnableModel& quantized,
-                                     const TextChunks& text, const Resources& resources,
-                                     Kernels kernels) {
-  const Predictor first(original, text, resources, kernels, "running the original");
-  const Predictor second(quantized, text, resources, kernels, "running the quantized model");
+std::vector<TokenScore> score_tokens(const Predictor& first, const RunnableModel& quantized,
+                                     const TextChunks& text) {
+  const RunnableModel& original = first.runner.model();
+  const Resources& resources = first.runner.resources();
+  const Predictor second(quantized, text, resources, first.kernels, "running the quantized model");
   const StageWeights first_head = original.load(*first.graph, first.runner.stage());
   const StageWeights second_head = quantized.load(*second.graph, second.runner.stage());
 
@@ -164,32 +164,43 @@ std::vector<StoredTensor> widened_weights(const GgufModel& original, const GgufM
   return widened;
 }
 
+/// How much of the divergence `total` comes from the weights, and how much from activations.
+Record split_divergence(double total, const RunnableModel& original, const GgufModel& quantized,
+                        const TextChunks& text, const Resources& resources) {
+  const std::vector<StoredTensor> widened = widened_weights(original.stored(), quantized);
+  if (widened.empty()) return {};
+  const Predictor first(original, text, resources, Kernels::Fast, "running the original");
+  const double weights = std::min(
+      total,
+      mean_score(score_tokens(first, original.with(widened), text), &TokenScore::divergence));
+  const bool would_pay = total - weights > kShareWorthSmoothing * total &&
+                         total > kLeastWorthSmoothing && can_smooth(original.stored()) &&
+                         !is_marked_smoothed(quantized.metadata);
+  return {{"kl_from_weights", "KL divergence from weights", weights},
+          {"kl_from_activations", "  from rounded activations", total - weights},
+          {"suggests_smooth", would_pay ? "  --smooth would lower that" : "", would_pay}};
+}
+
 }  // namespace
 
 double kl_divergence(std::span<const float> original, std::span<const float> other) {
   return divergence(Softmax(original), Softmax(other));
 }
 
-Record compare_predictions(const RunnableModel& original, const RunnableModel& quantized,
-                           const TextChunks& text, const Resources& resources, bool splits) {
-  const std::vector<TokenScore> scores =
-      score_tokens(original, quantized, text, resources, Kernels::Stock);
-  Record record = summarize(scores);
-  const std::vector<StoredTensor> widened =
-      splits ? widened_weights(original.stored(), quantized.stored()) : std::vector<StoredTensor>();
-  if (widened.empty()) return record;
-
-  const double total = mean_score(scores, &TokenScore::divergence);
-  const double weights = std::min(total, mean_score(score_tokens(original, original.with(widened),
-                                                                 text, resources, Kernels::Fast),
-                                                    &TokenScore::divergence));
-  const bool would_pay = total - weights > kShareWorthSmoothing * total &&
-                         total > kLeastWorthSmoothing && can_smooth(original.stored()) &&
-                         !is_marked_smoothed(quantized.stored().metadata);
-  append(record, {{"kl_from_weights", "KL divergence from weights", weights},
-                  {"kl_from_activations", "  from rounded activations", total - weights},
-                  {"suggests_smooth", would_pay ? "  --smooth would lower that" : "", would_pay}});
-  return record;
+std::vector<Record> compare_predictions(const RunnableModel& original,
+                                        std::span<const GgufModel> others, const TextChunks& text,
+                                        const Resources& resources, bool splits) {
+  const Predictor first(original, text, resources, Kernels::Stock, "running the original");
+  std::vector<Record> records;
+  for (const GgufModel& other : others) {
+    const std::vector<TokenScore> scores =
+        score_tokens(first, RunnableModel(other, original.device(), original.context()), text);
+    records.push_back(summarize(scores));
+    if (!splits) continue;
+    append(records.back(), split_divergence(mean_score(scores, &TokenScore::divergence), original,
+                                            other, text, resources));
+  }
+  return records;
 }
 
 }  // namespace bitlathe

@@ -17,10 +17,12 @@ inline std::size_t scored_outputs(std::size_t chunk_tokens) {
   return chunk_tokens - chunk_tokens / 2;
 }
 
-/// Runs both models on each chunk with the kernels that llama.cpp's users run, and scores its
-/// second half, as llama-perplexity does. With `splits`, they run again with no activation rounded,
-/// which tells how much of the loss is in the weights.
-Record compare_predictions(const RunnableModel& original, const RunnableModel& quantized,
-                           const TextChunks& text, const Resources& resources, bool splits);
+/// Runs the models on each chunk with the kernels that llama.cpp's users run, and scores its second
+/// half, as llama-perplexity does. The original's layers run once for all the others. With
+/// `splits`, each pair runs again with no activation rounded, which tells how much of the loss is
+/// in the weights.
+std::vector<Record> compare_predictions(const RunnableModel& original,
+                                        std::span<const GgufModel> others, const TextChunks& text,
+                                        const Resources& resources, bool splits);
 
 }  // namespace bitlathe

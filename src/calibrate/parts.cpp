@@ -48,12 +48,10 @@ std::vector<Interval> split(Interval range, std::size_t most) {
 
 }  // namespace
 
-void share_rounding(const Plan& plan, const Calibration& calibration, Interval stages,
-                    std::uint64_t model, const Cluster& cluster) {
+void share_rounding(const std::vector<TensorRounding>& roundings, const Calibration& calibration,
+                    Interval stages, std::uint64_t model, const Cluster& cluster) {
   share_text(calibration);
-  std::vector<DType> types(plan.tensors.size());
-  std::ranges::transform(plan.tensors, types.begin(), &PlannedTensor::dtype);
-  calibration.work->save("types", types);
+  calibration.work->save("roundings", roundings);
 
   const std::uint64_t fingerprint = calibration.work->fingerprint();
   std::vector<std::string> layer_parts;
@@ -80,12 +78,13 @@ void do_part(std::string_view text, const GgufModel& model, Plan plan,
          "on this machine, {} is another model than the run's; give every machine the same files",
          model.files.front().string());
   }
-  const std::vector<DType> types = work->require<DType>("types");
-  for (std::size_t i = 0; i < types.size(); ++i) plan.tensors[i].dtype = types[i];
-  const Calibration calibration = start_calibration(
-      model, recipe, nullptr, {rounded_names(plan), 0, false, false, smooths}, work, context);
+  const std::vector<TensorRounding> roundings = work->require<TensorRounding>("roundings");
+  Workload workload = workload_for(plan, roundings);
+  workload.smooths = smooths;
+  const Calibration calibration =
+      start_calibration(model, recipe, nullptr, workload, work, context);
   plan = smoothed_plan(std::move(plan), calibration.smoothed.get());
-  part.depths.empty() ? round_stages(plan, calibration, part.range)
+  part.depths.empty() ? round_stages(plan, roundings, calibration, part.range)
                       : save_states(calibration, part.range, part.depths);
 }
 

@@ -17,8 +17,8 @@
 namespace bitlathe {
 
 /// `model` is its model_checksum.
-void share_rounding(const Plan& plan, const Calibration& calibration, Interval stages,
-                    std::uint64_t model, const Cluster& cluster);
+void share_rounding(const std::vector<TensorRounding>& roundings, const Calibration& calibration,
+                    Interval stages, std::uint64_t model, const Cluster& cluster);
 
 /// `plan` has the run's tensors, in any types.
 void do_part(std::string_view part, const GgufModel& model, Plan plan,

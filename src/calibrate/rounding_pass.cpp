@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <chrono>
 #include <map>
+#include <set>
 
 #include "calibrate/tensor_rounder.h"
 #include "core/memory.h"
@@ -25,48 +26,48 @@ struct RoundingNote {
 };
 
 bool is_rounded(const PlannedTensor& tensor) {
-  return !tensor.copied() && codec_of(tensor.dtype).block_format != nullptr;
+  return !tensor.copied() && !tensor.on_levels && codec_of(tensor.dtype).block_format != nullptr;
 }
 
-std::string tensor_piece(const Plan& plan, std::size_t tensor) {
-  return fmt::format("{}.{}", tensor, dtype_name(plan.tensors[tensor].dtype));
+std::string tensor_piece(TensorRounding rounding) {
+  return fmt::format("{}.{}", rounding.tensor, dtype_name(rounding.dtype));
 }
 
-std::string note_piece(const Plan& plan, std::size_t tensor) {
-  return tensor_piece(plan, tensor) + ".note";
-}
+std::string note_piece(TensorRounding rounding) { return tensor_piece(rounding) + ".note"; }
 
 std::string state_piece(std::size_t stage, std::size_t chunk) {
   return fmt::format("state.{}.{}", stage, chunk);
 }
 
-/// By name, the tensors of these stages that have a Hessian.
-using TensorIndices = std::map<std::string, std::size_t>;
+/// By their tensors' names.
+using NamedRoundings = std::multimap<std::string, TensorRounding>;
 
-TensorIndices tensors_at_sites(const Plan& plan, const LlamaGraph& graph, Interval stages) {
-  TensorIndices all;
-  for (std::size_t i = 0; i < plan.tensors.size(); ++i) {
-    if (is_rounded(plan.tensors[i])) all[plan.tensors[i].source->name] = i;
-  }
-  TensorIndices found;
+/// Those of these stages that have a Hessian.
+NamedRoundings roundings_at_sites(const Plan& plan, std::span<const TensorRounding> roundings,
+                                  const LlamaGraph& graph, Interval stages) {
+  std::set<std::string_view> weights;
   for (std::size_t stage = stages.first; stage < stages.end; ++stage) {
-    for (const InputSite& site : graph.stages()[stage].sites) {
-      for (const std::string& weight : site.weights) found.insert(all.extract(weight));
-    }
+    for (const InputSite& site : graph.stages()[stage].sites)
+      weights.insert(site.weights.begin(), site.weights.end());
+  }
+  NamedRoundings found;
+  for (const TensorRounding rounding : roundings) {
+    const std::string& name = plan.tensors[rounding.tensor].source->name;
+    if (weights.contains(name)) found.emplace(name, rounding);
   }
   return found;
 }
 
-TensorIndices unsaved(TensorIndices tensors, const Plan& plan, const WorkFolder& work) {
-  std::erase_if(tensors, [&](const auto& entry) {
-    return work.has(note_piece(plan, entry.second)) && work.has(tensor_piece(plan, entry.second));
+NamedRoundings unsaved(NamedRoundings roundings, const WorkFolder& work) {
+  std::erase_if(roundings, [&](const auto& entry) {
+    return work.has(note_piece(entry.second)) && work.has(tensor_piece(entry.second));
   });
-  return tensors;
+  return roundings;
 }
 
-Watched sites_of(const LlamaGraph& graph, const TensorIndices& tensors) {
+Watched sites_of(const LlamaGraph& graph, const NamedRoundings& roundings) {
   std::vector<std::string> names;
-  for (const auto& [name, index] : tensors) names.push_back(name);
+  for (const auto& [name, rounding] : roundings) names.push_back(name);
   return sites_of(graph, names);
 }
 
@@ -96,26 +97,28 @@ void start_from_saved_states(LayerRunner& runner, std::size_t latest, const Work
   }
 }
 
-void round_and_save(const SiteInputs& inputs, const Plan& plan, const TensorIndices& tensors,
+void round_and_save(const SiteInputs& inputs, const Plan& plan, const NamedRoundings& tensors,
                     const Calibration& calibration) {
   std::vector<RoundingJob> jobs;
+  std::vector<TensorRounding> roundings;
   for (const std::string& name : inputs.site().weights) {
-    if (!tensors.contains(name)) continue;
-    const PlannedTensor& tensor = plan.tensors[tensors.at(name)];
-    jobs.push_back({&tensor, &codec_of(safe_type(tensor.dtype, inputs))});
+    for (auto [entry, end] = tensors.equal_range(name); entry != end; ++entry) {
+      const TensorRounding rounding = roundings.emplace_back(entry->second);
+      jobs.push_back(
+          {&plan.tensors[rounding.tensor], &codec_of(safe_type(rounding.dtype, inputs))});
+    }
   }
-  const std::vector<RoundedTensor> results =
-      round_site(inputs, jobs, calibration.resources.rounders, calibration.model->context());
-  for (std::size_t i = 0; i < jobs.size(); ++i) {
-    const std::string& name = jobs[i].tensor->source->name;
-    calibration.work->save(tensor_piece(plan, tensors.at(name)), results[i].bytes);
-    calibration.work->save<RoundingNote>(note_piece(plan, tensors.at(name)),
-                                         {{inputs.coverage(name), inputs.largest_block_sum(),
-                                           jobs[i].codec->dtype, results[i].quality}});
-  }
+  const auto save = [&](std::size_t i, const RoundedTensor& result) {
+    calibration.work->save(tensor_piece(roundings[i]), result.bytes);
+    calibration.work->save<RoundingNote>(
+        note_piece(roundings[i]),
+        {{inputs.coverage(jobs[i].tensor->source->name), inputs.largest_block_sum(),
+          jobs[i].codec->dtype, result.quality}});
+  };
+  round_site(inputs, jobs, calibration.resources.rounders, calibration.model->context(), save);
 }
 
-void run_pass(const Plan& plan, const TensorIndices& tensors, const LlamaGraph& graph,
+void run_pass(const Plan& plan, const NamedRoundings& tensors, const LlamaGraph& graph,
               const Calibration& calibration) {
   const RunnableModel& model = *calibration.model;
   const WorkFolder& work = *calibration.work;
@@ -168,12 +171,28 @@ void apply_note(const RoundingNote& note, PlannedTensor& tensor,
 
 }  // namespace
 
-std::vector<std::string> rounded_names(const Plan& plan) {
-  std::vector<std::string> names;
-  for (const PlannedTensor& tensor : plan.tensors) {
-    if (is_rounded(tensor)) names.push_back(tensor.source->name);
+std::vector<TensorRounding> roundings_of(std::span<Plan* const> plans) {
+  std::set<TensorRounding> roundings;
+  for (const Plan* plan : plans) {
+    for (std::size_t i = 0; i < plan->tensors.size(); ++i) {
+      if (is_rounded(plan->tensors[i])) roundings.insert({i, plan->tensors[i].dtype});
+    }
   }
-  return names;
+  return {roundings.begin(), roundings.end()};
+}
+
+Workload workload_for(const Plan& plan, std::span<const TensorRounding> roundings) {
+  Workload workload = {};
+  std::set<std::string> names;
+  for (const auto [tensor, dtype] : roundings) {
+    const StoredTensor& source = *plan.tensors[tensor].source;
+    names.insert(source.name);
+    workload.rounded_bytes += codec_of(dtype).row_bytes(source.meta.numel());
+  }
+  workload.weights.assign(names.begin(), names.end());
+  workload.types_per_weight = static_cast<double>(roundings.size()) /
+                              static_cast<double>(std::max<std::size_t>(names.size(), 1));
+  return workload;
 }
 
 void save_states(const Calibration& calibration, Interval chunks,
@@ -188,18 +207,20 @@ void save_states(const Calibration& calibration, Interval chunks,
   }
 }
 
-void round_stages(const Plan& plan, const Calibration& calibration, Interval stages) {
+void round_stages(const Plan& plan, std::span<const TensorRounding> roundings,
+                  const Calibration& calibration, Interval stages) {
   const auto graph = trace_text(calibration, {0, calibration.text.chunks.size()});
-  run_pass(plan, unsaved(tensors_at_sites(plan, *graph, stages), plan, *calibration.work), *graph,
-           calibration);
+  run_pass(plan, unsaved(roundings_at_sites(plan, roundings, *graph, stages), *calibration.work),
+           *graph, calibration);
 }
 
-RoundedPlan round_tensors(Plan plan, const Calibration& calibration,
-                          const std::function<void(Interval)>& share_work) {
+RoundingSummary round_tensors(std::span<Plan* const> plans, const Calibration& calibration,
+                              const std::function<void(Interval)>& share_work) {
   const WorkFolder& work = *calibration.work;
   const auto graph = trace_text(calibration, {0, calibration.text.chunks.size()});
-  const TensorIndices all = tensors_at_sites(plan, *graph, {0, graph->stages().size()});
-  TensorIndices left = unsaved(all, plan, work);
+  const NamedRoundings all =
+      roundings_at_sites(*plans.front(), roundings_of(plans), *graph, {0, graph->stages().size()});
+  NamedRoundings left = unsaved(all, work);
   const std::size_t resumed = all.size() - left.size();
   if (resumed != 0) {
     report_notice(calibration.model->context(),
@@ -207,21 +228,30 @@ RoundedPlan round_tensors(Plan plan, const Calibration& calibration,
   }
   if (!left.empty()) {
     share_work(watched_range(sites_of(*graph, left)));
-    left = unsaved(left, plan, work);
+    left = unsaved(left, work);
   }
-  run_pass(plan, left, *graph, calibration);
+  run_pass(*plans.front(), left, *graph, calibration);
 
+  std::map<TensorRounding, RoundingNote> notes;
+  std::set<std::size_t> covered;
   Coverage coverage;
-  std::ranges::copy(calibration.text.warnings, std::back_inserter(plan.warnings));
-  for (const auto& [name, index] : all) {
-    const RoundingNote note = work.require<RoundingNote>(note_piece(plan, index)).front();
-    plan.tensors[index].encoded = work.path() / tensor_piece(plan, index);
-    apply_note(note, plan.tensors[index], plan.warnings);
-    coverage.add(note.coverage);
+  for (const auto& [name, rounding] : all) {
+    notes[rounding] = work.require<RoundingNote>(note_piece(rounding)).front();
+    if (covered.insert(rounding.tensor).second) coverage.add(notes[rounding].coverage);
   }
-  coverage.warn(plan.warnings);
-  std::exchange(plan.lay_out_again, {})(plan);
-  return {std::move(plan), coverage, resumed};
+  for (Plan* plan : plans) {
+    std::ranges::copy(calibration.text.warnings, std::back_inserter(plan->warnings));
+    for (std::size_t i = 0; i < plan->tensors.size(); ++i) {
+      PlannedTensor& tensor = plan->tensors[i];
+      const auto note = notes.find({i, tensor.dtype});
+      if (note == notes.end()) continue;
+      tensor.encoded = work.path() / tensor_piece(note->first);
+      apply_note(note->second, tensor, plan->warnings);
+    }
+    coverage.warn(plan->warnings);
+    std::exchange(plan->lay_out_again, {})(*plan);
+  }
+  return {coverage, resumed};
 }
 
 }  // namespace bitlathe

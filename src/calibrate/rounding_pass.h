@@ -12,8 +12,20 @@
 
 namespace bitlathe {
 
-/// The names of the tensors that are to become blocks.
-std::vector<std::string> rounded_names(const Plan& plan);
+/// A tensor, by its index in the model, and a block type. Every plan with that pair shares one
+/// result.
+struct TensorRounding {
+  std::size_t tensor;
+  DType dtype;
+
+  auto operator<=>(const TensorRounding&) const = default;
+};
+
+/// Each once. The plans have the same sources.
+std::vector<TensorRounding> roundings_of(std::span<Plan* const> plans);
+
+/// Here and below, `plan` gives the tensors' sources, and may have any types.
+Workload workload_for(const Plan& plan, std::span<const TensorRounding> roundings);
 
 /// Stages, or chunks of text.
 struct Interval {
@@ -26,18 +38,18 @@ void save_states(const Calibration& calibration, Interval chunks,
                  std::span<const std::size_t> stages);
 
 /// Rounds the tensors of some stages, starting from the last states that were saved before them.
-void round_stages(const Plan& plan, const Calibration& calibration, Interval stages);
+void round_stages(const Plan& plan, std::span<const TensorRounding> roundings,
+                  const Calibration& calibration, Interval stages);
 
-struct RoundedPlan {
-  /// It says where each tensor's bytes are. A type may have changed.
-  Plan plan;
+struct RoundingSummary {
   Coverage coverage;
-  /// Those that were in the work folder already.
+  /// The results that were in the work folder already.
   std::size_t resumed_tensors;
 };
 
-/// `share_work` is called first, if any is left, and may have some of it done.
-RoundedPlan round_tensors(Plan plan, const Calibration& calibration,
-                          const std::function<void(Interval stages)>& share_work);
+/// Afterwards the plans say where each tensor's bytes are, and a type may have changed.
+/// `share_work` is called first, if any work is left, and may have some of it done.
+RoundingSummary round_tensors(std::span<Plan* const> plans, const Calibration& calibration,
+                              const std::function<void(Interval stages)>& share_work);
 
 }  // namespace bitlathe

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <mutex>
+#include <numeric>
 #include <optional>
 
 #include "bitlathe/error_measures.h"
@@ -55,6 +56,29 @@ std::vector<const Codec*> codecs_of(const RoundingJob& job) {
   return codecs;
 }
 
+ActOrder act_order_of(const RoundingJob& job) {
+  std::vector<const BlockFormat*> formats;
+  for (const Codec* codec : codecs_of(job)) formats.push_back(codec->block_format);
+  return act_order_for(formats);
+}
+
+/// Indices of jobs, with no tensor twice in a batch. Jobs that can share a factor are neighbours.
+std::vector<std::vector<std::size_t>> batches_of(std::span<const RoundingJob> jobs) {
+  std::vector<std::size_t> order(jobs.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, {}, [&](std::size_t i) {
+    return std::pair(act_order_of(jobs[i]).runs, jobs[i].codec->dtype);
+  });
+  std::vector<std::vector<std::size_t>> batches;
+  for (const std::size_t job : order) {
+    const auto shares_tensor = [&](std::size_t i) { return jobs[i].tensor == jobs[job].tensor; };
+    if (batches.empty() || std::ranges::any_of(batches.back(), shares_tensor))
+      batches.emplace_back();
+    batches.back().push_back(job);
+  }
+  return batches;
+}
+
 /// Keeps the last factor of one Hessian, which the weights of a site can often share.
 class Factors {
  public:
@@ -64,9 +88,7 @@ class Factors {
   /// Null if there is no Hessian.
   const FeedbackFactor* for_job(const RoundingJob& job) {
     if (!hessian_) return nullptr;
-    std::vector<const BlockFormat*> formats;
-    for (const Codec* codec : codecs_of(job)) formats.push_back(codec->block_format);
-    const std::pair key(act_order_for(formats), damping_for(*job.tensor->source));
+    const std::pair key(act_order_of(job), damping_for(*job.tensor->source));
     if (!factor_ || key != key_) factor_.emplace(*hessian_, key.first, context_, key.second);
     key_ = key;
     return &*factor_;
@@ -130,28 +152,35 @@ std::vector<double> loss_ratios(const RoundingJob& job, MatrixRows matrix,
 
 }  // namespace
 
-std::vector<RoundedTensor> round_site(const SiteInputs& inputs, std::span<const RoundingJob> jobs,
-                                      std::size_t workers, const Context& context) {
-  std::vector<RoundedTensor> results(jobs.size());
-  for (std::size_t i = 0; i < jobs.size(); ++i)
-    results[i].bytes.resize(jobs[i].codec->row_bytes(jobs[i].tensor->source->meta.numel()));
+void round_site(const SiteInputs& inputs, std::span<const RoundingJob> jobs, std::size_t workers,
+                const Context& context,
+                const std::function<void(std::size_t, RoundedTensor)>& done) {
   const std::size_t matrices = inputs.site().matrices;
+  std::vector<RoundedTensor> results(jobs.size());
+  // Experts have too many factors to keep.
+  std::optional<Factors> kept;
+  if (matrices == 1) kept.emplace(inputs.hessian(0), context);
   std::mutex mutex;
-  for_each_on_workers(context, {}, matrices, workers, [&](std::size_t matrix, std::size_t) {
-    Factors factors(inputs.hessian(matrix), context);
-    for (std::size_t i = 0; i < jobs.size(); ++i) {
-      const MatrixRows rows(*jobs[i].tensor->source, matrices, matrix);
-      const FeedbackFactor* factor = factors.for_job(jobs[i]);
-      round_matrix(jobs[i], rows, factor, results[i].bytes, context);
-      // The busiest expert stands for all.
-      if (!jobs[i].tried.empty() && matrix == inputs.busiest_matrix())
-        results[i].loss_ratios =
-            loss_ratios(jobs[i], rows, factor, inputs.activation_rounding(), context);
-      const std::scoped_lock lock(mutex);
-      if (factor != nullptr) results[i].quality = std::max(results[i].quality, factor->quality());
-    }
-  });
-  return results;
+  for (const std::vector<std::size_t>& batch : batches_of(jobs)) {
+    for (const std::size_t i : batch)
+      results[i].bytes.resize(jobs[i].codec->row_bytes(jobs[i].tensor->source->meta.numel()));
+    for_each_on_workers(context, {}, matrices, workers, [&](std::size_t matrix, std::size_t) {
+      std::optional<Factors> own;
+      Factors& factors = kept ? *kept : own.emplace(inputs.hessian(matrix), context);
+      for (const std::size_t i : batch) {
+        const MatrixRows rows(*jobs[i].tensor->source, matrices, matrix);
+        const FeedbackFactor* factor = factors.for_job(jobs[i]);
+        round_matrix(jobs[i], rows, factor, results[i].bytes, context);
+        // The busiest expert stands for all.
+        if (!jobs[i].tried.empty() && matrix == inputs.busiest_matrix())
+          results[i].loss_ratios =
+              loss_ratios(jobs[i], rows, factor, inputs.activation_rounding(), context);
+        const std::scoped_lock lock(mutex);
+        if (factor != nullptr) results[i].quality = std::max(results[i].quality, factor->quality());
+      }
+    });
+    for (const std::size_t i : batch) done(i, std::move(results[i]));
+  }
 }
 
 std::vector<double> plain_loss_ratios(const RoundingJob& job, const Context& context) {

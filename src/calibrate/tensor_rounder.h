@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <span>
 #include <vector>
 
@@ -28,9 +29,11 @@ struct RoundedTensor {
   FeedbackFactor::Quality quality = FeedbackFactor::Quality::Full;
 };
 
-/// Up to `workers` of the site's matrices are rounded at a time.
-std::vector<RoundedTensor> round_site(const SiteInputs& inputs, std::span<const RoundingJob> jobs,
-                                      std::size_t workers, const Context& context);
+/// Up to `workers` of the site's matrices are rounded at a time. A tensor may have several jobs.
+/// Each result goes to `done` with its job's index, and no two of one tensor are held at once.
+void round_site(const SiteInputs& inputs, std::span<const RoundingJob> jobs, std::size_t workers,
+                const Context& context,
+                const std::function<void(std::size_t job, RoundedTensor result)>& done);
 
 /// RoundedTensor::loss_ratios for a tensor that has no Hessian, and is rounded block by block.
 std::vector<double> plain_loss_ratios(const RoundingJob& job, const Context& context);

@@ -18,11 +18,24 @@ namespace fs = std::filesystem;
 constexpr const char* kOwnerPiece = "fingerprint";
 constexpr std::size_t kSummedAtOnce = std::size_t{1} << 20;
 
+fs::path work_beside(const fs::path& output) {
+  return output.parent_path() / ("." + output.filename().string() + ".bitlathe-work");
+}
+
 }  // namespace
 
+std::size_t WorkFolder::bytes_kept_for(const fs::path& output) {
+  std::size_t total = 0;
+  std::error_code error;
+  for (const fs::directory_entry& entry : fs::directory_iterator(work_beside(output), error)) {
+    const std::size_t size = entry.file_size(error);
+    total += error ? 0 : size;
+  }
+  return total;
+}
+
 WorkFolder::WorkFolder(const fs::path& output, std::uint64_t fingerprint, Use use)
-    : fingerprint_(fingerprint),
-      path_(output.parent_path() / ("." + output.filename().string() + ".bitlathe-work")) {
+    : fingerprint_(fingerprint), path_(work_beside(output)) {
   if (use == Use::Throwaway) {
     path_ = throwaway_.emplace(fs::temp_directory_path() / "work", Temporary::Kind::Folder).path();
   } else if (use == Use::Own) {

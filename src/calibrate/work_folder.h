@@ -1,14 +1,14 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <filesystem>
 #include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
-#include <algorithm>
-#include <cstdint>
 #include "bitlathe/error.h"
 #include "files/io/temporary.h"
 
@@ -33,6 +33,9 @@ class WorkFolder {
   ~WorkFolder();
   WorkFolder(const WorkFolder&) = delete;
   WorkFolder& operator=(const WorkFolder&) = delete;
+
+  /// What an interrupted run has left beside this output.
+  static std::size_t bytes_kept_for(const std::filesystem::path& output);
 
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
   [[nodiscard]] std::uint64_t fingerprint() const { return fingerprint_; }

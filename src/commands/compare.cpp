@@ -5,6 +5,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "commands/command_line.h"
 #include "commands/language_commands.h"
 #include "commands/onnx/graph_commands.h"
 #include "commands/options.h"
@@ -18,6 +19,7 @@
 #include "models/open_tensors.h"
 #include "models/smoothing.h"
 #include "report/fields.h"
+#include "report/several_files.h"
 #include "tensor/scaled_tiles.h"
 
 namespace bitlathe {
@@ -123,9 +125,10 @@ void match_smoothing(TensorFile& original, const TensorFile& quantized, const Co
   original.tensors = SmoothedTensors(model, find_smoothing(model, written, context)).tensors;
 }
 
-Report compare_tensors(const CompareFilesOptions& options, const Context& context) {
-  TensorFile original = open_tensors(options.original, context);
-  const TensorFile quantized = open_tensors(options.quantized, context);
+/// The original's tensors are changed to suit the other file. `outcomes` may be null.
+Report compare_pair(const CompareFilesOptions& options, TensorFile original,
+                    const std::string& name, const TensorFile& quantized,
+                    std::vector<Outcome>* outcomes, const Context& context) {
   for (const TensorFile* file : {&std::as_const(original), &quantized}) {
     if (options.data.empty() || file->container == Container::Gguf || is_checkpoint(*file))
       continue;
@@ -143,7 +146,7 @@ Report compare_tensors(const CompareFilesOptions& options, const Context& contex
   if (matching.pairs.empty()) {
     fail(ErrorCode::BadFile,
          "{} and {} have no tensor name in common; `bitlathe inspect` lists the names",
-         options.original, options.quantized);
+         options.original, name);
   }
   const std::vector<ErrorMeasures> measures = measure(matching.pairs, context);
 
@@ -151,14 +154,13 @@ Report compare_tensors(const CompareFilesOptions& options, const Context& contex
   Table tensors{"tensors", "Tensors", {}};
   ErrorMeasures overall;
   TypeTotals totals;
-  std::vector<Outcome> outcomes;
   std::size_t identical = 0;
   for (std::size_t i = 0; i < measures.size(); ++i) {
     const auto& [before, after] = matching.pairs[i];
     const DType dtype = after->meta.dtype();
     const std::size_t bytes = stored_size(*after);
     totals.add(dtype, after->meta.numel(), bytes);
-    if (!options.report.empty()) outcomes.push_back({*before, *after, dtype, bytes, measures[i]});
+    if (outcomes != nullptr) outcomes->push_back({*before, *after, dtype, bytes, measures[i]});
     tensors.rows.push_back(
         tensor_fields(before->name, before->meta.shape(), before->meta.dtype(), dtype, bytes));
     append(tensors.rows.back(), error_fields(measures[i]));
@@ -176,7 +178,7 @@ Report compare_tensors(const CompareFilesOptions& options, const Context& contex
     report.warnings.push_back(fmt::format("{} tensors are in one file alone", count));
   }
   report.summary = {text_field("original", "original", options.original),
-                    text_field("quantized", "quantized", options.quantized),
+                    text_field("quantized", "quantized", name),
                     count_field("compared", "tensors compared", measures.size()),
                     count_field("identical", "identical", identical),
                     count_field("weights", "weights", totals.weights())};
@@ -184,20 +186,44 @@ Report compare_tensors(const CompareFilesOptions& options, const Context& contex
   report.summary.push_back(bits_per_weight_field(totals.bytes(), totals.weights()));
   append(report.summary, error_fields(overall));
   report.tables = {tensors, totals.table(), matching.unmatched};
-  if (!options.data.empty()) compare_language_models(options, outcomes, context, report);
-  if (!options.report.empty()) diagnose(outcomes, Advice::Overrides, context, report);
   return report;
+}
+
+Report compare_tensors(const CompareFilesOptions& options, std::span<const std::string> names,
+                       const Context& context) {
+  const TensorFile original = open_tensors(options.original, context);
+  std::vector<TensorFile> files;
+  for (const std::string& name : names) files.push_back(open_tensors(name, context));
+  const bool locates_loss = is_web_page(options.report) && names.size() == 1;
+  std::vector<Outcome> outcomes;
+  std::vector<Report> reports(names.size());
+  for (std::size_t i = 0; i < names.size(); ++i) {
+    reports[i] = compare_pair(options, original, names[i], files[i],
+                              locates_loss ? &outcomes : nullptr, context);
+  }
+  if (!options.data.empty()) compare_language_models(options, names, outcomes, context, reports);
+  if (locates_loss) diagnose(outcomes, Advice::Overrides, context, reports.front());
+  return names.size() == 1 ? std::move(reports.front()) : merge_reports(reports);
 }
 
 }  // namespace
 
 Report compare_files(const CompareFilesOptions& options, const Context& context) {
+  std::vector<std::string> names = options.others;
+  names.insert(names.begin(), options.quantized);
+  std::vector<std::filesystem::path> inputs(names.begin(), names.end());
+  inputs.emplace_back(options.original);
   const bool has_onnx =
-      has_ending(options.original, ".onnx") || has_ending(options.quantized, ".onnx");
+      std::ranges::any_of(inputs, [](const auto& path) { return has_ending(path, ".onnx"); });
+  if (has_onnx && names.size() > 1)
+    fail(ErrorCode::InvalidArgument, "ONNX models are compared one pair at a time");
   check_text_options(options, !has_onnx && !options.data.empty());
-  const auto compare = has_onnx ? onnx::compare_models : compare_tensors;
-  return run_command([&] { return compare(options, context); },
-                     {options.report, {options.original, options.quantized, options.data}});
+  inputs.emplace_back(options.data);
+  const auto compare = [&] {
+    return has_onnx ? onnx::compare_models(options, context)
+                    : compare_tensors(options, names, context);
+  };
+  return run_command(compare, {options.report, inputs, command_line(options)});
 }
 
 }  // namespace bitlathe

@@ -37,7 +37,7 @@ Report dequantize_tensors(const std::string& input, const std::filesystem::path&
                   count_field("decoded", "tensors made f32", decoded),
                   count_field("copied", "tensors copied", tensors.rows.size() - decoded),
                   bytes_field("input_bytes", "input size", planned.input_bytes),
-                  bytes_field("output_bytes", "output size", plan.file_size)},
+                  bytes_field("output_bytes", "output size", plan.file_size())},
       .tables = {tensors}};
   if (decoded == 0) report.warnings.push_back(fmt::format("{} has no quantized tensors", input));
   return report;

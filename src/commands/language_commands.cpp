@@ -34,6 +34,22 @@ struct ModelAndText {
   ChunkedText text;
 };
 
+void require_same_tokens(const ModelAndText& run, const GgufModel& quantized,
+                         std::string_view original_name, std::string_view quantized_name) {
+  const RunnableModel other(quantized, run.model.device(), run.model.context());
+  const LlamaVocabulary& before = run.model.llama().vocabulary();
+  const LlamaVocabulary& after = other.llama().vocabulary();
+  const std::string sample = "Both must cut this text, 1234 naïve words, alike.\n";
+  if (after.size() != before.size() || other.llama().longest_text() < run.chunk_tokens ||
+      after.leading_token() != before.leading_token() ||
+      after.tokenize(sample) != before.tokenize(sample)) {
+    fail(ErrorCode::ShapeMismatch,
+         "{} and {} have different tokenizers or context lengths; compare a model with its own "
+         "quantized form",
+         original_name, quantized_name);
+  }
+}
+
 }  // namespace
 
 Report calibrate_language_model(const CalibrateFileOptions& options, const Context& context) {
@@ -70,24 +86,15 @@ Report calibrate_language_model(const CalibrateFileOptions& options, const Conte
   return report;
 }
 
-void compare_language_models(const CompareFilesOptions& options, std::span<Outcome> outcomes,
-                             const Context& context, Report& report) {
+void compare_language_models(const CompareFilesOptions& options, std::span<const std::string> files,
+                             std::span<Outcome> outcomes, const Context& context,
+                             std::span<Report> reports) {
   const CalibrationRecipe recipe = calibration_recipe(options);
-  const GgufModel quantized = open_language_model(options.quantized, context);
+  std::vector<GgufModel> others;
+  for (const std::string& file : files) others.push_back(open_language_model(file, context));
   const ModelAndText run(options.original, recipe, context);
-  const RunnableModel other(quantized, recipe.device, context);
-  const LlamaVocabulary& before = run.model.llama().vocabulary();
-  const LlamaVocabulary& after = other.llama().vocabulary();
-  const std::string sample = "Both must cut this text, 1234 naïve words, alike.\n";
-  if (after.size() != before.size() || other.llama().longest_text() < run.chunk_tokens ||
-      after.leading_token() != before.leading_token() ||
-      after.tokenize(sample) != before.tokenize(sample)) {
-    fail(ErrorCode::ShapeMismatch,
-         "{} and {} have different tokenizers or context lengths; compare a model with its own "
-         "quantized form",
-         options.original, options.quantized);
-  }
-  report.summary.push_back(text_field("data", "run on", options.data));
+  for (std::size_t i = 0; i < files.size(); ++i)
+    require_same_tokens(run, others[i], options.original, files[i]);
   const TextChunks& text = run.text.chunks;
   Budget budget(run.model);
   budget.add_comparison(
@@ -95,11 +102,16 @@ void compare_language_models(const CompareFilesOptions& options, std::span<Outco
       !outcomes.empty());
   const Resources resources =
       budget.share_out(recipe.memory_limit, std::filesystem::temp_directory_path());
-  append(report.summary, compare_predictions(run.model, other, text, resources, !outcomes.empty()));
+  const std::vector<Record> figures =
+      compare_predictions(run.model, others, text, resources, !outcomes.empty());
   if (!outcomes.empty()) measure_divergences(run.model, text, outcomes, recipe.memory_limit);
-  report.warnings.insert(report.warnings.end(), run.text.warnings.begin(), run.text.warnings.end());
-  // Hundreds of weight errors would bury the figures that matter more.
-  report.tables.front().title.clear();
+  for (std::size_t i = 0; i < reports.size(); ++i) {
+    reports[i].summary.push_back(text_field("data", "run on", options.data));
+    append(reports[i].summary, figures[i]);
+    std::ranges::copy(run.text.warnings, std::back_inserter(reports[i].warnings));
+    // Hundreds of weight errors would bury the figures that matter more.
+    reports[i].tables.front().title.clear();
+  }
 }
 
 }  // namespace bitlathe

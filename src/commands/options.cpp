@@ -2,22 +2,25 @@
 
 #include <fmt/ranges.h>
 
+#include <set>
+
+#include "commands/run_command.h"
 #include "core/fail.h"
 #include "core/memory.h"
+#include "core/text.h"
 #include "files/io/limits.h"
 #include "files/io/output_folder.h"
 #include "files/io/paths.h"
 #include "files/tensor_file/tensor_file.h"
+#include "outputs/gguf/size_plan.h"
 
 namespace bitlathe {
 namespace {
 
+constexpr std::string_view kSchemeMark = "{scheme}";
+
 std::vector<std::string> calibration_data(const QuantizeFileOptions& options) {
-  std::vector<std::string> data = options.calibrations;
-  if (data.empty() || data.front() != options.calibration)
-    data.insert(data.begin(), options.calibration);
-  std::erase(data, "");
-  return data;
+  return all_values(options.calibration, options.calibrations);
 }
 
 /// The first option given of those that say how a language model is run on text, if any is.
@@ -79,7 +82,9 @@ void check_outputs(const QuantizeFileOptions& options, OutputKind kind) {
       {"--device",       !options.device.empty(),            ToGguf},
       {"a cluster",      options.cluster.workers != 0,       ToGguf},
       {"--effort",       !options.effort.empty(),            ToGguf},
-      {"--size",         !options.size.empty(),              ToGguf},
+      {"--size",         !all_values(options.size, options.sizes).empty(), ToGguf},
+      {"a second --scheme", all_values(options.scheme, options.schemes).size() > 1, ToGguf},
+      {"--split-size",   !options.split_size.empty(),        ToGguf},
       {"--max-memory",   !options.max_memory.empty(),        ToGguf},
   };
   constexpr std::pair<OutputKind, std::string_view> kNames[] = {
@@ -102,8 +107,6 @@ std::filesystem::path resolved(const std::filesystem::path& path) {
   return std::filesystem::weakly_canonical(std::filesystem::absolute(path, ignored), ignored);
 }
 
-}  // namespace
-
 OutputKind output_kind(const std::filesystem::path& output) {
   if (has_ending(output, ".onnx")) return ToOnnx;
   if (const auto container = container_for(output))
@@ -115,17 +118,56 @@ OutputKind output_kind(const std::filesystem::path& output) {
        output.string());
 }
 
+std::vector<Rung> rungs_for(const QuantizeFileOptions& options) {
+  std::vector<std::string> schemes = all_values(options.scheme, options.schemes);
+  const std::vector<std::string> sizes = all_values(options.size, options.sizes);
+  if (schemes.empty() && sizes.empty()) schemes.emplace_back();
+  const std::string pattern = options.output.string();
+  if (schemes.size() + sizes.size() > 1 && !contains(pattern, kSchemeMark)) {
+    fail(ErrorCode::InvalidArgument,
+         "each --scheme and --size makes a file, so give one, or put {0} in the output's name: -o "
+         "'NAME-{0}.gguf'",
+         kSchemeMark);
+  }
+  std::vector<Rung> rungs;
+  for (const std::string& scheme : schemes) {
+    // The Hub and Ollama look for capitals.
+    const std::string name(gguf_preset(scheme).name);
+    rungs.push_back({replaced(pattern, kSchemeMark, upper_case(name)), name});
+  }
+  for (const std::string& size : sizes) {
+    SizeTarget::check_syntax(size);
+    rungs.push_back({replaced(pattern, kSchemeMark, replaced(size, " ", "")), "", size});
+  }
+  std::set<std::filesystem::path> taken;
+  for (const Rung& rung : rungs) {
+    if (taken.insert(rung.output).second) continue;
+    fail(ErrorCode::InvalidArgument, "{} is asked for twice; give each scheme and size once",
+         rung.output.string());
+  }
+  return rungs;
+}
+
+}  // namespace
+
+std::vector<std::string> all_values(const std::string& first, std::vector<std::string> all) {
+  if (all.empty() || all.front() != first) all.insert(all.begin(), first);
+  std::erase(all, "");
+  return all;
+}
+
 Recipe recipe_for(const QuantizeFileOptions& options) {
   const auto refuse = [](bool clash, std::string_view message) {
     if (clash) fail(ErrorCode::InvalidArgument, "{}", message);
   };
   std::vector<std::string> data = calibration_data(options);
-  const bool is_calibrated = !data.empty() || !options.size.empty();
+  const bool is_calibrated = !data.empty() || !all_values(options.size, options.sizes).empty();
   refuse(options.dry_run && !options.report.empty(),
          "a dry run writes nothing; leave out --report or --dry-run");
-  check_outputs(options, output_kind(options.output));
-  refuse(!options.size.empty() && !options.scheme.empty(),
-         "--size chooses the types itself; give it or --scheme, not both");
+  const OutputKind kind = output_kind(options.output);
+  check_outputs(options, kind);
+  const std::vector<Rung> rungs = kind == ToGguf ? rungs_for(options) : std::vector<Rung>();
+  const bool is_ladder = kind == ToGguf && contains(options.output.string(), kSchemeMark);
   refuse(
       is_calibrated && !options.imatrix.empty(),
       "--calibration and --size measure all that an imatrix holds, and more; leave out --imatrix");
@@ -142,9 +184,12 @@ Recipe recipe_for(const QuantizeFileOptions& options) {
   refuse(
       options.cluster.workers != 0 && (!is_calibrated || !options.cluster.run),
       "a cluster shares the work of calibration; give `calibration` or `size`, and a way to run");
+  const auto is_projector = [&](const Rung& rung) {
+    return resolved(rung.output) == resolved(options.mmproj);
+  };
   refuse(
-      !options.mmproj.empty() && (!has_ending(options.mmproj, ".gguf") ||
-                                  resolved(options.mmproj) == resolved(options.output)),
+      !options.mmproj.empty() &&
+          (!has_ending(options.mmproj, ".gguf") || std::ranges::any_of(rungs, is_projector)),
       "--mmproj names a second file to write, so it must end in .gguf and differ from the output");
   refuse(!(options.max_error.value_or(0) >= 0),
          "--max-error is a share of the output, such as 0.05, or inf for no limit");
@@ -153,19 +198,28 @@ Recipe recipe_for(const QuantizeFileOptions& options) {
 
   Recipe recipe = {.input = options.input,
                    .output = options.output,
-                   .scheme = options.scheme,
+                   .kind = kind,
                    .overrides = Overrides(options.overrides),
-                   .size = options.size,
+                   .rungs = rungs,
                    .adapters = options.lora,
                    .projector = options.mmproj,
                    .imatrix = options.imatrix,
                    .cluster = options.cluster,
                    .validation = options.validation,
                    .max_error = options.max_error,
+                   .is_ladder = is_ladder,
                    .smooths = options.smooth,
-                   .locates_loss = !options.report.empty(),
+                   .locates_loss = is_web_page(options.report) && !is_ladder,
                    .replaces_folder = options.force,
                    .dry_run = options.dry_run};
+  if (kind != ToGguf) {
+    for (const std::string& scheme : all_values(options.scheme, options.schemes))
+      recipe.scheme = scheme;
+  } else {
+    recipe.output = rungs.front().output.parent_path() / options.output.filename();
+  }
+  if (!options.split_size.empty())
+    recipe.part_bytes = std::max<std::size_t>(parse_bytes(options.split_size, "--split-size"), 1);
   if (!options.granularity.empty()) recipe.granularity = Granularity::parse(options.granularity);
   if (!options.range.empty()) recipe.range = RangeMethod::parse(options.range);
   if (data.empty()) data.emplace_back(kOwnText);

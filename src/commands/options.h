@@ -6,10 +6,8 @@
 
 namespace bitlathe {
 
-/// Bits, so that a set of them is their sum.
-enum OutputKind : unsigned { ToGguf = 1, ToTensorFile = 2, ToCheckpoint = 4, ToOnnx = 8 };
-
-OutputKind output_kind(const std::filesystem::path& output);
+/// Of an option that has a member for one value and another for all.
+std::vector<std::string> all_values(const std::string& first, std::vector<std::string> all);
 
 /// Throws InvalidArgument for an option that does not apply to the output, or to the other options.
 Recipe recipe_for(const QuantizeFileOptions& options);

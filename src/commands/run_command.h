@@ -7,6 +7,7 @@
 
 #include "bitlathe/report.h"
 #include "files/io/output_file.h"
+#include "report/page/card.h"
 
 namespace bitlathe {
 
@@ -17,7 +18,12 @@ inline void require_writable(const std::filesystem::path& path) { const OutputFi
 struct PageRequest {
   std::filesystem::path path = {};
   std::vector<std::filesystem::path> inputs = {};
+  /// For Markdown.
+  CommandLine command = {};
 };
+
+/// Otherwise --report writes Markdown, or nothing.
+bool is_web_page(const std::filesystem::path& path);
 
 /// Adds the time that `work` took to its report, and writes the page. A page that cannot be written
 /// is refused before the work.

@@ -9,12 +9,19 @@
 
 namespace bitlathe {
 
-/// ASCII only: for the names of schemes and file endings.
+/// These two are ASCII only: for the names of schemes and file endings.
 inline std::string lower_case(std::string_view text) {
   std::string lower(text);
   std::ranges::transform(lower, lower.begin(),
                          [](char c) { return c >= 'A' && c <= 'Z' ? char(c - 'A' + 'a') : c; });
   return lower;
+}
+
+inline std::string upper_case(std::string_view text) {
+  std::string upper(text);
+  std::ranges::transform(upper, upper.begin(),
+                         [](char c) { return c >= 'a' && c <= 'z' ? char(c - 'a' + 'A') : c; });
+  return upper;
 }
 
 inline bool contains(std::string_view text, std::string_view part) {

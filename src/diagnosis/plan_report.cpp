@@ -99,7 +99,7 @@ Report report_plan(std::string_view input, const std::filesystem::path& output, 
                     text_field("scheme", "scheme", plan.scheme),
                     {"dry_run", "", dry_run},
                     count_field("weights", "weights", totals.weights())};
-  append(report.summary, written_sizes(input_bytes, plan.file_size));
+  append(report.summary, written_sizes(input_bytes, plan.file_size()));
   report.summary.push_back(bits_per_weight_field(totals.bytes(), totals.weights()));
   report.tables = {tensors, totals.table(), fallback_table(plan)};
   if (!dry_run) {

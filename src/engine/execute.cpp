@@ -4,7 +4,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
+#include <tuple>
 
+#include "codecs/blocks/trained_levels.h"
 #include "codecs/floats.h"
 #include "core/checksum.h"
 #include "core/fail.h"
@@ -45,10 +48,10 @@ PieceImportance importance_at(const PlannedTensor& tensor, std::size_t first) {
 /// One strip on its way from the input to the output.
 class Transcoder {
  public:
-  void run(const PlannedTensor& tensor, const Strip& strip) {
+  /// `stored` is the strip as the source has it, and must outlive the result.
+  void run(const PlannedTensor& tensor, const Strip& strip, std::span<std::byte> stored) {
     const Codec& from = codec_of(tensor.source->meta.dtype());
     const Codec& to = codec_of(tensor.dtype);
-    const std::span<std::byte> stored = read_strip(*tensor.source, strip, stored_);
     result_ = tensor.copied() ? stored : grown(encoded_, to.row_bytes(strip.count));
     measures_ = {};
     if (from.decode == nullptr || tensor.unchecked) return;
@@ -67,6 +70,7 @@ class Transcoder {
         std::byte* out = &result_[to.row_bytes(done)];
         const std::span<float> restored = grown(restored_, values.size());
         if (tensor.encoded.empty()) to.encode({values, importance.columns}, out);
+        if (tensor.on_levels) encode_trained_levels(*to.block_format, values, out);
         to.decode(out, restored);
         measures_.add(values, restored);
       }
@@ -78,12 +82,55 @@ class Transcoder {
   [[nodiscard]] const ErrorMeasures& measures() const { return measures_; }
 
  private:
-  std::vector<std::byte> stored_;
   std::vector<std::byte> encoded_;
   std::vector<float> values_;
   std::vector<float> restored_;
   std::span<std::byte> result_;
   ErrorMeasures measures_;
+};
+
+/// One way to encode a source, and every place that gets the result.
+struct Encoding {
+  struct Place {
+    OutputFile* file;
+    std::size_t offset;
+    ErrorMeasures* measures;
+  };
+  const PlannedTensor* tensor;
+  std::vector<Place> places = {};
+};
+
+/// For each source, in the order of the first plan that has it.
+std::vector<std::vector<Encoding>> encodings_of(std::span<const PlanAndFiles> outputs,
+                                                std::span<std::vector<ErrorMeasures>> measures) {
+  const auto method = [](const PlannedTensor* tensor) {
+    return std::tie(tensor->dtype, tensor->encoded, tensor->on_levels);
+  };
+  std::vector<std::vector<Encoding>> all;
+  std::map<const StoredTensor*, std::size_t> index_of;
+  for (std::size_t output = 0; output < outputs.size(); ++output) {
+    const auto& [plan, files] = outputs[output];
+    measures[output].resize(plan->tensors.size());
+    for (std::size_t i = 0, part = 0; i < plan->tensors.size(); ++i) {
+      while (part + 1 < files.size() && plan->parts[part + 1].first_tensor <= i) ++part;
+      const PlannedTensor& tensor = plan->tensors[i];
+      const auto [entry, is_new] = index_of.try_emplace(tensor.source, all.size());
+      std::vector<Encoding>& encodings = is_new ? all.emplace_back() : all[entry->second];
+      auto same = std::ranges::find_if(
+          encodings, [&](const Encoding& it) { return method(it.tensor) == method(&tensor); });
+      if (same == encodings.end()) same = encodings.insert(same, Encoding{&tensor});
+      same->places.push_back({files[part], tensor.offset, &measures[output][i]});
+    }
+  }
+  return all;
+}
+
+/// What a strip holds while it is under way.
+struct StripSlot {
+  std::vector<std::byte> stored;
+  /// One for each encoding.
+  std::vector<Transcoder> transcoders;
+  ScaledTranscoder scaled;
 };
 
 }  // namespace
@@ -109,12 +156,14 @@ void require_encodable(const StoredTensor& tensor, std::size_t first, std::span<
 std::uint64_t checksum_of_finite(std::span<const StoredTensor> tensors, const Context& context) {
   Strips strips;
   for (const StoredTensor& tensor : tensors) strips.add(tensor);
-  std::vector<Transcoder> readers(pipeline_slots(context));
-  std::vector<std::uint64_t> sums(readers.size());
+  std::vector<StripSlot> slots(pipeline_slots(context));
+  std::vector<std::uint64_t> sums(slots.size());
   const auto read = [&](const Strip& strip, std::size_t slot) {
-    const DType dtype = tensors[strip.tensor].meta.dtype();
-    readers[slot].run({&tensors[strip.tensor], dtype, dtype, ""}, strip);
-    sums[slot] = checksum(readers[slot].result());
+    const StoredTensor& tensor = tensors[strip.tensor];
+    const std::span<std::byte> stored = read_strip(tensor, strip, slots[slot].stored);
+    const DType dtype = tensor.meta.dtype();
+    grown(slots[slot].transcoders, 1).front().run({&tensor, dtype, dtype, ""}, strip, stored);
+    sums[slot] = checksum(stored);
   };
   std::uint64_t total = 0;
   stream_strips(strips, "checking", context, read,
@@ -122,36 +171,49 @@ std::uint64_t checksum_of_finite(std::span<const StoredTensor> tensors, const Co
   return total;
 }
 
-std::vector<ErrorMeasures> execute(const Plan& plan, OutputFile& output, const Context& context) {
+std::vector<std::vector<ErrorMeasures>> execute(std::span<const PlanAndFiles> outputs,
+                                                const Context& context) {
+  std::vector<std::vector<ErrorMeasures>> measures(outputs.size());
+  const std::vector<std::vector<Encoding>> sources = encodings_of(outputs, measures);
   Strips strips;
-  std::vector<std::optional<ScaledTarget>> targets(plan.tensors.size());
-  for (std::size_t i = 0; i < targets.size(); ++i) {
-    if (plan.tensors[i].scales) targets[i].emplace(plan.tensors[i]);
-    strips.add(*plan.tensors[i].source, targets[i] ? targets[i]->rows_together() : 1);
+  std::vector<std::optional<ScaledTarget>> targets(sources.size());
+  for (std::size_t i = 0; i < sources.size(); ++i) {
+    const PlannedTensor& tensor = *sources[i].front().tensor;
+    if (tensor.scales) targets[i].emplace(tensor);
+    strips.add(*tensor.source, targets[i] ? targets[i]->rows_together() : 1);
   }
-  output.reserve(plan.file_size);
-  output.write(0, plan.header);
-  ScaledTarget::prepare(targets, output, context);
+  for (const auto& [plan, files] : outputs) {
+    for (std::size_t part = 0; part < files.size(); ++part) {
+      files[part]->reserve(plan->parts[part].size);
+      files[part]->write(0, plan->parts[part].header);
+    }
+  }
+  OutputFile& first_file = *outputs.front().files.front();
+  ScaledTarget::prepare(targets, first_file, context);
 
-  std::vector<ErrorMeasures> measures(plan.tensors.size());
-  std::vector<Transcoder> transcoders(pipeline_slots(context));
-  std::vector<ScaledTranscoder> scaled(pipeline_slots(context));
-  const auto work = [&](const Strip& strip, std::size_t slot) {
-    if (const auto& target = targets[strip.tensor]) {
-      scaled[slot].run(*target, strip, output);
-    } else {
-      transcoders[slot].run(plan.tensors[strip.tensor], strip);
-    }
+  std::vector<StripSlot> slots(pipeline_slots(context));
+  const auto work = [&](const Strip& strip, std::size_t index) {
+    StripSlot& slot = slots[index];
+    if (const auto& target = targets[strip.tensor])
+      return slot.scaled.run(*target, strip, first_file);
+    const std::vector<Encoding>& encodings = sources[strip.tensor];
+    const auto stored = read_strip(*encodings.front().tensor->source, strip, slot.stored);
+    const std::span<Transcoder> transcoders = grown(slot.transcoders, encodings.size());
+    for (std::size_t i = 0; i < encodings.size(); ++i)
+      transcoders[i].run(*encodings[i].tensor, strip, stored);
   };
-  const auto finish = [&](const Strip& strip, std::size_t slot) {
-    const PlannedTensor& tensor = plan.tensors[strip.tensor];
-    if (tensor.scales) {
-      measures[strip.tensor].merge(scaled[slot].measures());
-      return;
+  const auto finish = [&](const Strip& strip, std::size_t index) {
+    const StripSlot& slot = slots[index];
+    const std::vector<Encoding>& encodings = sources[strip.tensor];
+    if (targets[strip.tensor])
+      return encodings.front().places.front().measures->merge(slot.scaled.measures());
+    for (std::size_t i = 0; i < encodings.size(); ++i) {
+      const std::size_t start = codec_of(encodings[i].tensor->dtype).row_bytes(strip.first);
+      for (const Encoding::Place& place : encodings[i].places) {
+        place.file->write(place.offset + start, slot.transcoders[i].result());
+        place.measures->merge(slot.transcoders[i].measures());
+      }
     }
-    output.write(tensor.offset + codec_of(tensor.dtype).row_bytes(strip.first),
-                 transcoders[slot].result());
-    measures[strip.tensor].merge(transcoders[slot].measures());
   };
   stream_strips(strips, "quantizing", context, work, finish);
   return measures;

@@ -1,10 +1,10 @@
 #pragma once
 
+#include <cstdint>
 #include <span>
 #include <string_view>
 #include <vector>
 
-#include <cstdint>
 #include "bitlathe/context.h"
 #include "bitlathe/error_measures.h"
 #include "codecs/codec.h"
@@ -21,8 +21,16 @@ void require_encodable(const StoredTensor& tensor, std::size_t first, std::span<
 /// Reads every tensor, and so finds a NaN or infinity before long work is spent on it.
 std::uint64_t checksum_of_finite(std::span<const StoredTensor> tensors, const Context& context);
 
-/// Streams every tensor of the plan into `output`, in bounded memory. Returns what each one lost,
-/// measured on the bytes written.
-std::vector<ErrorMeasures> execute(const Plan& plan, OutputFile& output, const Context& context);
+struct PlanAndFiles {
+  const Plan* plan;
+  /// One for each of its parts.
+  std::vector<OutputFile*> files;
+};
+
+/// Streams every tensor into its file, in bounded memory. A source that several plans share is read
+/// once, and encoded once for each type. Returns what each tensor of each plan lost, measured on
+/// the bytes written. A plan with scales must be the only one, and have one part.
+std::vector<std::vector<ErrorMeasures>> execute(std::span<const PlanAndFiles> outputs,
+                                                const Context& context);
 
 }  // namespace bitlathe

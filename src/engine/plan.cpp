@@ -8,6 +8,12 @@
 
 namespace bitlathe {
 
+std::size_t Plan::file_size() const {
+  std::size_t total = 0;
+  for (const PlannedPart& part : parts) total += part.size;
+  return total;
+}
+
 void warn_of_requantizing(Plan& plan) {
   const auto count = std::ranges::count_if(plan.tensors, [](const PlannedTensor& tensor) {
     return !tensor.copied() && !codec_of(tensor.source_type()).is_plain();

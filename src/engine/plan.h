@@ -3,11 +3,11 @@
 
 #include <cstddef>
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include <functional>
 #include "files/stored/stored_params.h"
 #include "files/stored/stored_tensor.h"
 
@@ -34,7 +34,9 @@ struct PlannedTensor {
   std::vector<float> importance = {};
   /// If it is set, a file that has the tensor in `dtype` already.
   std::filesystem::path encoded = {};
-  /// Where it lies in the output, and its length there.
+  /// Its values were trained on levels that `dtype` has, and are to be given those.
+  bool on_levels = false;
+  /// Where it lies in its part of the output, and its length there.
   std::size_t offset = 0;
   std::size_t bytes = 0;
   std::optional<PlannedScales> scales = {};
@@ -47,15 +49,25 @@ struct PlannedTensor {
   [[nodiscard]] DType source_type() const { return decoded_from.value_or(source->meta.dtype()); }
 };
 
+/// One file of an output. Only a split GGUF model has several.
+struct PlannedPart {
+  /// The first bytes. Whatever neither they nor a tensor covers is zero.
+  std::vector<std::byte> header;
+  std::size_t size;
+  /// It has the plan's tensors from this one up to the next part's.
+  std::size_t first_tensor = 0;
+};
+
 struct Plan {
   std::string scheme;
   std::vector<PlannedTensor> tensors = {};
-  /// The output's first bytes. Whatever neither they nor a tensor covers is zero.
-  std::vector<std::byte> header = {};
-  std::size_t file_size = 0;
+  std::vector<PlannedPart> parts = {};
   std::vector<std::string> warnings = {};
-  /// Where calibration may still change a type: works out the header and the offsets anew.
+  /// Where calibration may still change a type: works out the parts and the offsets anew.
   std::function<void(Plan&)> lay_out_again = {};
+
+  /// Of all the parts.
+  [[nodiscard]] std::size_t file_size() const;
 };
 
 /// Adds a warning if tensors that are already quantized are to be quantized again.

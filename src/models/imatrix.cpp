@@ -130,6 +130,15 @@ std::span<const float> Imatrix::for_tensor(const StoredTensor& tensor) const {
   return entry->second;
 }
 
+void Imatrix::keep_entries(const std::function<bool(const std::string&)>& is_wanted) {
+  std::erase_if(entries_, [&](const auto& entry) { return !is_wanted(entry.first); });
+}
+
+void Imatrix::rename_entries(const std::function<std::string(const std::string&)>& new_name) {
+  for (auto& [name, means] : std::exchange(entries_, {}))
+    entries_[new_name(name)] = std::move(means);
+}
+
 void Imatrix::describe_in(GgufMetadata& metadata) const {
   metadata.set("quantize.imatrix.file", path_.filename().string());
   metadata.erase("quantize.imatrix.dataset");

@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <span>
 #include <string>
@@ -30,6 +31,11 @@ class Imatrix {
   [[nodiscard]] std::size_t total_experts() const { return total_experts_; }
   /// Those that no token reached. All their columns have the importance 1.
   [[nodiscard]] std::size_t unreached_experts() const { return unreached_experts_; }
+
+  void keep_entries(const std::function<bool(const std::string& name)>& is_wanted);
+  /// No two get the same name.
+  void rename_entries(const std::function<std::string(const std::string& name)>& new_name);
+  [[nodiscard]] bool is_empty() const { return entries_.empty(); }
 
   /// Sets the quantize.imatrix.* keys, with names of files but not their folders.
   void describe_in(GgufMetadata& metadata) const;

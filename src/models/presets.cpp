@@ -12,7 +12,6 @@
 #include "codecs/codec.h"
 #include "core/text.h"
 #include "models/known_architectures.h"
-#include "models/roles.h"
 
 namespace bitlathe {
 namespace {
@@ -21,7 +20,17 @@ using enum DType;
 
 // clang-format off
 constexpr auto kPresets = std::to_array<Preset>({
-    {"q2_k_s", 21, Q2_K,   "2 bits, the smallest; needs an imatrix", true},
+    {"q1_0",   40, Q1_0,   "signs alone, for models that were trained so"},
+    {"iq1_s",  24, IQ1_S,  "1.6 bits on a lattice, for the largest models; needs an imatrix", true},
+    {"iq1_m",  31, IQ1_M,  "1.8 bits on a lattice, for the largest models; needs an imatrix", true},
+    {"tq1_0",  36, TQ1_0,  "three levels in 1.7 bits, for models that were trained so"},
+    {"iq2_xxs", 19, IQ2_XXS, "2.1 bits on a lattice; needs an imatrix", true},
+    {"tq2_0",  37, TQ2_0,  "three levels in 2.1 bits, for models that were trained so"},
+    {"q2_0",   41, Q2_0,   "four levels in blocks of 64, for models that were trained so"},
+    {"iq2_xs", 20, IQ2_XS, "2.3 bits on a lattice; needs an imatrix", true},
+    {"iq2_s",  28, IQ2_XS, "2.3 bits on a lattice, with 3 where it matters most; needs an imatrix", true},
+    {"iq2_m",  29, IQ2_S,  "2.6 bits on a lattice, with 3 where it matters most; needs an imatrix", true},
+    {"q2_k_s", 21, Q2_K,   "2 bits throughout; needs an imatrix", true},
     {"q2_k",   10, Q2_K,   "2 bits, with 3 or 4 where it matters most"},
     {"iq3_xxs", 23, IQ3_XXS, "3 bits on a lattice, the smallest; needs an imatrix", true},
     {"iq3_xs", 22, IQ3_S,  "3 bits on a lattice, fewer in the middle; needs an imatrix", true},
@@ -32,6 +41,7 @@ constexpr auto kPresets = std::to_array<Preset>({
     {"q3_k_l", 13, Q3_K,   "3 bits, with 5 where it matters most"},
     {"iq4_xs", 30, IQ4_XS, "4 bits on an uneven grid; the smallest at 4 bits"},
     {"iq4_nl", 25, IQ4_NL, "4 bits on an uneven grid, in blocks of 32"},
+    {"mxfp4_moe", 38, GgufMxfp4, "4-bit floats for experts, and 8 bits for the rest"},
     {"q4_0",    2, Q4_0,   "4 bits in blocks of 32; quick to run everywhere"},
     {"q4_k_s", 14, Q4_K,   "4 bits, with 5 in the first layers"},
     {"q4_k_m", 15, Q4_K,   "4 bits, with 6 where it matters most; the usual choice"},
@@ -66,10 +76,16 @@ enum Trait : std::uint32_t {
   FirstEighth = 1U << 10,
   Favoured = 1U << 11,  ///< The first and last eighths, and every third layer between.
   Middle = 1U << 12,    ///< Neither the first nor the last eighth.
+  ExpertStack = 1U << 13,
+  /// Among the first (layers / 8) of its role, of which a layer with experts may have several.
+  CountedEarly = 1U << 14,
+  // Of the model.
+  ManyExperts = 1U << 15,  ///< Four or more.
 };
 
 struct PresetRule {
-  Role role;
+  /// Empty for every role.
+  std::optional<Role> role;
   /// Names with spaces between; empty for every block preset.
   std::string_view presets;
   std::uint32_t needs;
@@ -80,18 +96,38 @@ struct PresetRule {
 
 using enum Role;
 constexpr std::optional<DType> kBase;
+constexpr std::optional<Role> kAny;
+constexpr std::string_view kLowLattices = "iq1_s iq1_m iq2_xxs iq2_xs iq2_s iq2_m";
 
 // The first rule that matches decides.
 // clang-format off
 constexpr auto kRules = std::to_array<PresetRule>({
     {Output, "",        Falcon, Q8_0,  "output layer of a Falcon model"},
     {Output, "",        Misfit, Q8_0,  "output layer"},
+    {Output, "mxfp4_moe", Always, Q8_0, "output layer"},
+    {Output, kLowLattices, Always, Q5_K, "output layer"},
     {Output, "q8_0",    Always, kBase, "output layer"},
     {Output, "iq3_xxs", Always, Q5_K,  "output layer"},
     {Output, "",        Always, Q6_K,  "output layer"},
 
-    {Embedding, "iq3_xxs", Always, IQ3_S, "token embeddings"},
-    {Delicate,  "",        Always, Q8_0,  "small, and worth 8 bits"},
+    {Embedding, "iq1_s iq1_m iq2_xxs iq2_xs", Always, Q2_K,  "token embeddings"},
+    {Embedding, "iq2_s iq2_m iq3_xxs",        Always, IQ3_S, "token embeddings"},
+    {Embedding, "tq1_0 tq2_0 q2_0",           Always, Q4_K,  "token embeddings"},
+    {Delicate,  "",                           Always, Q8_0,  "small, and worth 8 bits"},
+
+    {kAny, "mxfp4_moe", ExpertStack, kBase, "experts"},
+    {kAny, "mxfp4_moe", Always,      Q8_0,  "not an expert"},
+
+    {Value,           kLowLattices,  SharedHeads,  Q4_K,    "attention values that heads share"},
+    {Value,           kLowLattices,  ManyExperts,  Q4_K,    "attention values of a model with experts"},
+    {Value,           "iq2_s iq2_m", Always,       IQ3_S,   "attention values"},
+    {Value,           kLowLattices,  Always,       Q2_K,    "attention values"},
+    {Key,             kLowLattices,  EightExperts, Q4_K,    "attention of an 8-expert model"},
+    {AttentionOutput, kLowLattices,  EightExperts, Q5_K,    "attention of an 8-expert model"},
+    {AttentionOutput, "iq1_s iq1_m", Always,       IQ2_XXS, "attention output"},
+    {AttentionOutput, "iq2_s iq2_m", Always,       IQ3_S,   "attention output"},
+    {Down,            "iq2_s iq2_m", CountedEarly, IQ3_S,   "down projection of an early layer"},
+    {Down,            kLowLattices,  CountedEarly, Q2_K,    "down projection of an early layer"},
 
     {Value, "",                                       EightExperts,          Q8_0, "attention of an 8-expert model"},
     {Value, "q4_k_m q5_k_m",                          Favoured,              Q6_K, "attention values of a favoured layer"},
@@ -142,10 +178,12 @@ constexpr auto kRules = std::to_array<PresetRule>({
     {Down, "q3_k_l",               Always,                    Q5_K,  "down projection"},
 });
 
-/// For rows that are not whole blocks of 256.
+/// For rows that are not whole blocks of 64, 128 or 256.
 constexpr auto kSubstitutes = std::to_array<std::pair<DType, DType>>({
     {Q2_K, Q4_0}, {Q3_K, Q4_0}, {Q4_K, Q5_0}, {Q5_K, Q5_1}, {Q6_K, Q8_0},
     {IQ2_S, IQ4_NL}, {IQ3_XXS, IQ4_NL}, {IQ3_S, IQ4_NL}, {IQ4_XS, IQ4_NL},
+    {IQ1_S, IQ4_NL}, {IQ1_M, IQ4_NL}, {IQ2_XXS, IQ4_NL}, {IQ2_XS, IQ4_NL},
+    {Q1_0, Q4_0}, {Q2_0, Q4_0}, {TQ1_0, Q4_0}, {TQ2_0, Q4_0},
 });
 // clang-format on
 
@@ -190,13 +228,14 @@ ModelFacts facts_of(const GgufMetadata& metadata) {
       (layers == 68 && architecture == "jais2");
   return {layers, experts,
           when(architecture == "falcon", Falcon) | when(experts == 8, EightExperts) |
-              when(is_70b, Size70B) | when(kv_heads > 0 && heads / kv_heads >= 4, SharedHeads)};
+              when(experts >= 4, ManyExperts) | when(is_70b, Size70B) |
+              when(kv_heads > 0 && heads / kv_heads >= 4, SharedHeads)};
 }
 
 PresetChoice choose(const Preset& preset, Role role, std::uint32_t traits) {
   if (codec_of(preset.base).kind == CodecKind::Block) {
     for (const PresetRule& rule : kRules) {
-      if (rule.role == role && (rule.needs & ~traits) == 0 &&
+      if (rule.role.value_or(role) == role && (rule.needs & ~traits) == 0 &&
           (rule.presets.empty() || lists_word(rule.presets, preset.name))) {
         return {rule.dtype.value_or(preset.base), rule.reason};
       }
@@ -206,10 +245,12 @@ PresetChoice choose(const Preset& preset, Role role, std::uint32_t traits) {
 }
 
 /// Where we depart from llama-quantize, for a tensor that no preset would improve.
-std::optional<PresetChoice> choice_to_leave(const StoredTensor& tensor, Role role) {
+std::optional<PresetChoice> choice_to_leave(const StoredTensor& tensor, Role role,
+                                            const PresetUse& use) {
   const DType stored = tensor.meta.dtype();
   // Models are trained for this type, and its levels lie on no other type's grid.
-  if (stored == GgufMxfp4) return PresetChoice{stored, "already MXFP4, and copied bit for bit"};
+  if (stored == GgufMxfp4 && use.copies_mxfp4)
+    return PresetChoice{stored, "already MXFP4, and copied bit for bit"};
   // Such short or odd rows are usually no matrix product's, and other operators may need f32.
   if (stored == F32 && role == Other && tensor.meta.row_length() % block_values(Q8_0) != 0)
     return PresetChoice{stored, "fits no block, and llama.cpp may need it as f32"};
@@ -228,7 +269,7 @@ const Preset* find_preset(std::string_view name) {
 }
 
 std::vector<PresetChoice> apply_preset(const Preset& preset, const GgufModel& model,
-                                       bool has_importance) {
+                                       const PresetUse& use) {
   const std::vector<StoredTensor>& tensors = model.tensors;
   const ModelFacts facts = facts_of(model.metadata);
   const GgufRoles roles(model);
@@ -251,19 +292,30 @@ std::vector<PresetChoice> apply_preset(const Preset& preset, const GgufModel& mo
     const Role role = roles.role(tensor.name);
     choices[i].reason = reason_to_keep(tensor, role);
     if (!choices[i].reason.empty()) continue;
+    const std::optional<PresetChoice> left = choice_to_leave(tensor, role, use);
+    if (use.pure || (use.is_uncounted && use.is_uncounted(tensor.name))) {
+      choices[i] = left.value_or(PresetChoice{preset.base, "the preset's main type"});
+      continue;
+    }
 
     std::uint32_t traits =
-        facts.traits | (has_importance ? WithImatrix : NoImatrix) |
-        when(tensor.meta.row_length() % codec_of(preset.base).block_values != 0, Misfit);
+        facts.traits | (use.has_importance ? WithImatrix : NoImatrix) |
+        when(tensor.meta.row_length() % codec_of(preset.base).block_values != 0, Misfit) |
+        when(GgufRoles::is_expert_stack(tensor.name), ExpertStack);
     if (role == Value) traits |= traits_of_place(seen[role]++, value_count);
     if (role == Gate || role == Up || role == Down) {
       // A layer with experts may have several of each.
-      const std::int64_t place = facts.experts > 1 ? GgufRoles::layer(tensor.name) : seen[role]++;
-      traits |= traits_of_place(place, facts.layers);
+      const std::int64_t count = seen[role]++;
+      const std::int64_t place = facts.experts > 1 ? GgufRoles::layer(tensor.name) : count;
+      traits |= traits_of_place(place, facts.layers) | when(count < facts.layers / 8, CountedEarly);
     }
-    choices[i] = choice_to_leave(tensor, role).value_or(choose(preset, role, traits));
+    choices[i] = left.value_or(choose(preset, role, traits));
   }
   return choices;
+}
+
+bool is_quantizable(const StoredTensor& tensor, const GgufRoles& roles) {
+  return reason_to_keep(tensor, roles.role(tensor.name)).empty();
 }
 
 void warn_of_unknown_architecture(const Preset& preset, const GgufModel& model,

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
@@ -10,7 +11,7 @@
 #include <vector>
 
 #include "bitlathe/dtype.h"
-#include "files/gguf/gguf.h"
+#include "models/roles.h"
 
 namespace bitlathe {
 
@@ -36,9 +37,22 @@ struct PresetChoice {
   std::string_view reason;
 };
 
+struct PresetUse {
+  bool has_importance = false;
+  /// Every tensor that is quantized gets the preset's main type.
+  bool pure = false;
+  bool copies_mxfp4 = true;
+  /// If it is set: the tensors that get their types elsewhere, and so take no place among those of
+  /// their role.
+  std::function<bool(const std::string& name)> is_uncounted = {};
+};
+
 /// One choice for each of the model's tensors, before any fallback for rows that do not fit.
 std::vector<PresetChoice> apply_preset(const Preset& preset, const GgufModel& model,
-                                       bool has_importance);
+                                       const PresetUse& use);
+
+/// Whether presets may quantize it.
+bool is_quantizable(const StoredTensor& tensor, const GgufRoles& roles);
 
 /// A new architecture may have tensors that must stay floats, under names that no rule has.
 void warn_of_unknown_architecture(const Preset& preset, const GgufModel& model,

@@ -201,7 +201,9 @@ int GgufRoles::layer(std::string_view name) {
 
 bool GgufRoles::is_token_table(std::string_view name) { return name == "token_embd.weight"; }
 
-bool GgufRoles::is_expert_stack(std::string_view name) { return contains(name, "_exps."); }
+bool GgufRoles::is_expert_stack(std::string_view name) {
+  return contains(name, "_exps.") || contains(name, "_chexps.");
+}
 
 std::optional<std::string_view> module_of_weight(std::string_view name) {
   constexpr std::string_view kEnding = ".weight";

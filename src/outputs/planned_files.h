@@ -10,6 +10,7 @@
 #include "calibrate/work_folder.h"
 #include "diagnosis/outcomes.h"
 #include "engine/plan.h"
+#include "files/gguf/gguf.h"
 #include "files/io/output_file.h"
 #include "files/io/output_folder.h"
 #include "outputs/recipe.h"
@@ -22,10 +23,16 @@ struct PlannedFile {
   Plan plan;
   /// Adds what the container needs besides the header and the tensors.
   std::function<void(OutputFile&)> finish = {};
+  /// Its name has a part's number even if there is only one.
+  bool is_numbered = false;
+
+  /// One for each of the plan's parts.
+  [[nodiscard]] std::vector<std::filesystem::path> paths() const;
 };
 
 struct PlannedFiles {
-  /// The report is about the first, and lists the others.
+  /// The report is about the first, or about one for each of the recipe's rungs. It lists the
+  /// others.
   std::vector<PlannedFile> files;
   /// What the plans point into.
   std::shared_ptr<const void> sources;
@@ -38,15 +45,16 @@ struct PlannedFiles {
 
   // Only after calibration.
   std::shared_ptr<WorkFolder> work = {};
-  /// Runs the first file, once, and gives the figures.
-  std::function<Record(const std::filesystem::path&, std::span<Outcome>)> evaluate = {};
+  /// Runs the rungs' models, and gives the figures of each. Only a single one has outcomes.
+  std::function<std::vector<Record>(std::span<const GgufModel>, std::span<Outcome>)> evaluate = {};
 };
 
 /// Complete, but not yet in place. After a dry run it is empty.
 struct WrittenFiles {
   std::shared_ptr<WorkFolder> work = {};
   std::unique_ptr<OutputFolder> folder = {};
-  std::deque<OutputFile> files = {};
+  /// The parts of each planned file.
+  std::deque<std::deque<OutputFile>> files = {};
   /// What each tensor of each file lost.
   std::vector<std::vector<ErrorMeasures>> measures = {};
 

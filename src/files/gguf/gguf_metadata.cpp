@@ -155,6 +155,10 @@ void GgufMetadata::set_signed(std::string_view key, std::int32_t value) {
   put({std::string(key), GgufType::I32, {}, bytes_of<std::int32_t>({&value, 1})});
 }
 
+void GgufMetadata::set_short(std::string_view key, std::uint16_t value) {
+  put({std::string(key), GgufType::U16, {}, bytes_of<std::uint16_t>({&value, 1})});
+}
+
 void GgufMetadata::set_bytes(std::string_view key, std::string_view bytes) {
   put({std::string(key), GgufType::U8, bytes.size(), std::string(bytes)});
 }

@@ -72,17 +72,17 @@ class GgufMetadata {
   /// Not an overload of `set`, which string literals would then choose.
   void set_flag(std::string_view key, bool value);
   void set_signed(std::string_view key, std::int32_t value);
+  void set_short(std::string_view key, std::uint16_t value);
   /// An array of u8.
   void set_bytes(std::string_view key, std::string_view bytes);
   void set_array(std::string_view key, std::span<const std::string_view> values);
   void set_array(std::string_view key, std::span<const std::int32_t> values);
   void set_array(std::string_view key, std::span<const float> values);
   void set_flags(std::string_view key, const std::vector<bool>& values);
+  void put(GgufEntry entry);
   void erase(std::string_view key);
 
  private:
-  void put(GgufEntry entry);
-
   std::vector<GgufEntry> entries_;
 };
 

@@ -192,7 +192,7 @@ GgufModel read_part(const fs::path& path, std::size_t index, std::size_t count) 
   return part;
 }
 
-GgufModel read_all_parts(const fs::path& path, std::size_t count) {
+std::vector<fs::path> paths_of_parts(const fs::path& path, std::size_t count) {
   check_limit(path, count, limits::kModelFiles, "parts");
   const std::vector<std::string> names = gguf_part_names(path.filename().string());
   if (names.size() != count) {
@@ -201,20 +201,14 @@ GgufModel read_all_parts(const fs::path& path, std::size_t count) {
          "NAME-00001-of-{:05}.gguf and so on",
          path.string(), count, count);
   }
-  GgufModel model = read_part(path.parent_path() / names[0], 0, count);
-  for (std::size_t i = 1; i < count; ++i) {
-    GgufModel part = read_part(path.parent_path() / names[i], i, count);
-    std::ranges::move(part.tensors, std::back_inserter(model.tensors));
-    model.files.push_back(part.files[0]);
-    check_limit(path, model.tensors.size(), limits::kTensors, "tensors");
-  }
-  check_unique_names(path, model.tensors);
-  const auto expected = model.metadata.integer("split.tensors.count");
-  if (expected && std::cmp_not_equal(*expected, model.tensors.size())) {
-    fail(ErrorCode::BadFile,
-         "the parts of {} hold {} tensors and should hold {}; download them all again",
-         path.string(), model.tensors.size(), *expected);
-  }
+  std::vector<fs::path> paths(count, path);
+  for (std::size_t i = 0; i < count; ++i) paths[i].replace_filename(names[i]);
+  return paths;
+}
+
+GgufModel without_split_keys(GgufModel model) {
+  for (const char* key : {"split.no", "split.count", "split.tensors.count"})
+    model.metadata.erase(key);
   return model;
 }
 
@@ -242,13 +236,30 @@ std::vector<std::string> gguf_part_names(std::string_view name) {
 
 GgufModel read_gguf(const fs::path& path) {
   GgufModel model = GgufParser(path).parse();
-  if (const auto parts = model.metadata.integer("split.count").value_or(1); parts > 1) {
-    model = read_all_parts(path, static_cast<std::size_t>(parts));
+  if (const auto parts = model.metadata.integer("split.count").value_or(1); parts > 1)
+    return read_gguf_parts(paths_of_parts(path, static_cast<std::size_t>(parts)));
+  return without_split_keys(std::move(model));
+}
+
+GgufModel read_gguf_parts(std::span<const fs::path> paths) {
+  const fs::path& path = paths.front();
+  if (paths.size() == 1) return read_gguf(path);
+  GgufModel model = read_part(path, 0, paths.size());
+  for (std::size_t i = 1; i < paths.size(); ++i) {
+    GgufModel part = read_part(paths[i], i, paths.size());
+    model.part_starts.push_back(model.tensors.size());
+    std::ranges::move(part.tensors, std::back_inserter(model.tensors));
+    model.files.push_back(part.files[0]);
+    check_limit(path, model.tensors.size(), limits::kTensors, "tensors");
   }
-  for (const char* key : {"split.no", "split.count", "split.tensors.count"}) {
-    model.metadata.erase(key);
+  check_unique_names(path, model.tensors);
+  const auto expected = model.metadata.integer("split.tensors.count");
+  if (expected && std::cmp_not_equal(*expected, model.tensors.size())) {
+    fail(ErrorCode::BadFile,
+         "the parts of {} hold {} tensors and should hold {}; download them all again",
+         path.string(), model.tensors.size(), *expected);
   }
-  return model;
+  return without_split_keys(std::move(model));
 }
 
 }  // namespace bitlathe

@@ -84,11 +84,12 @@ bool is_same_folder(const fs::path& a, const fs::path& b) {
 Adapter::Adapter(const fs::path& adapter_folder) : folder(adapter_folder), config(adapter_folder) {
   constexpr std::string_view kPrefix = "base_model.model.";
   for (StoredTensor& tensor : read_adapter_tensors(folder)) {
-    std::string name = tensor.name.substr(tensor.name.starts_with(kPrefix) ? kPrefix.size() : 0);
+    const std::string name =
+        tensor.name.substr(tensor.name.starts_with(kPrefix) ? kPrefix.size() : 0);
     const auto* const part = std::ranges::find_if(
         kAdapterParts, [&](const AdapterPart& known) { return name.ends_with(known.ending); });
     if (part == std::end(kAdapterParts)) {
-      add_whole_tensor(std::move(name), std::move(tensor), *this);
+      add_whole_tensor(name, std::move(tensor), *this);
       continue;
     }
     AdaptedModule& module = modules[name.substr(0, name.size() - part->ending.size())];

@@ -176,8 +176,7 @@ std::map<std::size_t, Shape> lay_out(Plan& plan, SafetensorsMetadata metadata) {
     if (tensor.scales->excess_codes) shapes[place()] = tensor.source->meta.shape();
     tensor.scales->offsets[Scales] = place();
   }
-  plan.header = std::move(layout.header);
-  plan.file_size = layout.file_size;
+  plan.parts = {{std::move(layout.header), layout.file_size}};
   return shapes;
 }
 

@@ -2,11 +2,17 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <array>
+
 #include "bitlathe/version.h"
 #include "calibrate/parts.h"
 #include "calibrate/smoothing_pass.h"
 #include "core/checksum.h"
+#include "core/text.h"
+#include "files/io/disk_space.h"
 #include "files/io/input_file.h"
+#include "models/pruning.h"
 #include "report/fields.h"
 
 namespace bitlathe {
@@ -24,36 +30,114 @@ std::uint64_t work_fingerprint(std::uint64_t model, const TextSource& source, co
   return checksum(std::as_bytes(std::span(print)));
 }
 
-Record calibration_fields(const Calibration& calibration, const RoundedPlan& rounded,
+Record calibration_fields(const Calibration& calibration, const RoundingSummary& rounding,
                           bool measured_costs) {
   const TextChunks& text = calibration.text.chunks;
   Record record = {
       count_field("calibration_tokens", "calibration tokens", text.size() * text.front().size()),
       count_field("calibration_passes", "", measured_costs ? 2 : 1),
-      count_field("resumed_tensors", "", rounded.resumed_tensors)};
-  append(record, rounded.coverage.fields());
+      count_field("resumed_tensors", "", rounding.resumed_tensors)};
+  append(record, rounding.coverage.fields());
   return record;
 }
 
-/// From here on, the first file's plan may point into `smoothed`.
-void keep_smoothed(const std::shared_ptr<const SmoothedTensors>& smoothed, PlannedFiles& planned) {
+std::vector<Plan*> plans_of_rungs(GgufOutput::Draft& draft) {
+  std::vector<Plan*> plans(draft.targets.size());
+  for (std::size_t i = 0; i < plans.size(); ++i) plans[i] = &draft.planned.files[i].plan;
+  return plans;
+}
+
+void keep_alive(std::shared_ptr<const void> source, PlannedFiles& planned) {
+  planned.sources = std::make_shared<std::array<std::shared_ptr<const void>, 2>>(
+      std::array{planned.sources, std::move(source)});
+}
+
+/// From here on, the rungs' plans may point into `smoothed`.
+void keep_smoothed(const std::shared_ptr<const SmoothedTensors>& smoothed,
+                   GgufOutput::Draft& draft) {
   if (!smoothed) return;
-  planned.sources =
-      std::make_shared<std::pair<std::shared_ptr<const void>, std::shared_ptr<const void>>>(
-          planned.sources, smoothed);
-  planned.fields = {
+  keep_alive(smoothed, draft.planned);
+  draft.planned.fields = {
       count_field("smoothed_channels", "channels smoothed", smoothed->scaled_channels)};
-  Plan& plan = planned.files.front().plan;
-  plan = smoothed_plan(std::move(plan), smoothed.get());
+  for (Plan* plan : plans_of_rungs(draft)) *plan = smoothed_plan(std::move(*plan), smoothed.get());
+}
+
+/// Null if nothing is left of it.
+std::shared_ptr<const Imatrix> read_imatrix(const Recipe& recipe) {
+  if (recipe.imatrix.empty()) return nullptr;
+  auto imatrix = std::make_shared<Imatrix>(Imatrix::read(recipe.imatrix));
+  if (!recipe.llama_quantize) return imatrix;
+  const LlamaQuantizeRecipe& stock = *recipe.llama_quantize;
+  imatrix->keep_entries([&](const std::string& name) {
+    const auto is_in_name = [&](const std::string& part) { return contains(name, part); };
+    return stock.included_weights.empty() ? std::ranges::none_of(stock.excluded_weights, is_in_name)
+                                          : std::ranges::any_of(stock.included_weights, is_in_name);
+  });
+  // Those of dropped layers stay, because the metadata counts them.
+  imatrix->rename_entries([&](const std::string& name) {
+    return name_after_pruning(name, stock.pruned_layers).value_or("pruned." + name);
+  });
+  return imatrix->is_empty() ? nullptr : imatrix;
+}
+
+std::size_t expected_bytes(const GgufOutput::Draft& draft, std::size_t file) {
+  if (file >= draft.targets.size() || !draft.targets[file])
+    return draft.planned.files[file].plan.file_size();
+  return std::min(draft.targets[file]->bytes(), draft.planned.input_bytes);
+}
+
+Workload workload_of(GgufOutput::Draft& draft) {
+  const Recipe& recipe = draft.job->recipe;
+  const std::vector<Plan*> plans = plans_of_rungs(draft);
+  Workload workload = workload_for(*plans.front(), roundings_of(plans));
+  workload.files = plans.size();
+  workload.locates_loss = recipe.locates_loss;
+  workload.smooths = recipe.smooths;
+  for (std::size_t i = 0; i < plans.size(); ++i) {
+    workload.output_bytes += expected_bytes(draft, i);
+    if (!draft.targets[i]) continue;
+    workload.measures_costs = true;
+    workload.rounded_bytes +=
+        expected_bytes(draft, i) - std::min(expected_bytes(draft, i), plans[i]->file_size());
+  }
+  return workload;
+}
+
+void require_room(GgufOutput::Draft& draft) {
+  const Recipe& recipe = draft.job->recipe;
+  std::vector<DiskNeed> needs(draft.planned.files.size());
+  for (std::size_t i = 0; i < needs.size(); ++i)
+    needs[i] = {draft.planned.files[i].path, expected_bytes(draft, i)};
+  if (recipe.calibration) {
+    const std::size_t rounded = workload_of(draft).rounded_bytes;
+    needs.push_back(
+        {recipe.output, rounded - std::min(rounded, WorkFolder::bytes_kept_for(recipe.output))});
+  }
+  require_disk_space(needs);
+}
+
+/// The names of parts are known only from the plans.
+void check_parts(const GgufOutput::Draft& draft) {
+  for (const PlannedFile& file : draft.planned.files) {
+    for (const std::filesystem::path& path : file.paths()) {
+      refuse_to_replace(draft.job->model.files, path);
+    }
+  }
+}
+
+void warn_of_large_parts(std::size_t part_bytes, Plan& plan) {
+  const std::size_t largest = std::ranges::max(plan.parts, {}, &PlannedPart::size).size;
+  if (part_bytes == 0 || largest <= part_bytes) return;
+  plan.warnings.push_back(fmt::format(
+      "a part has {} bytes, more than --split-size, because a tensor or the metadata cannot be cut",
+      largest));
 }
 
 }  // namespace
 
-GgufOutput::GgufOutput(const Recipe& recipe)
-    : recipe_(recipe), types_(recipe.scheme, recipe.overrides) {
-  types_.calibrated = recipe.calibration.has_value();
-  if (!recipe.size.empty()) SizeTarget::check_syntax(recipe.size);
-  if (!recipe.imatrix.empty()) imatrix_ = Imatrix::read(recipe.imatrix);
+GgufOutput::GgufOutput(const Recipe& recipe) : recipe_(recipe) {
+  check_gguf_overrides(recipe.overrides);
+  imatrix_ = read_imatrix(recipe);
 }
 
 GgufOutput::Opened GgufOutput::open(const Context& context) const {
@@ -63,80 +147,121 @@ GgufOutput::Opened GgufOutput::open(const Context& context) const {
   return {std::move(model), std::move(files)};
 }
 
-GgufOutput::Draft GgufOutput::plan(Opened opened) const {
-  if (imatrix_ && is_marked_smoothed(opened.model.text.metadata)) {
-    opened.model.text.warnings.emplace_back(
+std::shared_ptr<const GgufJob> GgufOutput::job_for(GgufModel model) const {
+  std::vector<GgufEntry> last_entries;
+  if (const auto& stock = recipe_.llama_quantize) {
+    last_entries.assign(stock->metadata.entries().begin(), stock->metadata.entries().end());
+    std::ranges::move(prune_layers(model, stock->pruned_layers), std::back_inserter(last_entries));
+  }
+  if (imatrix_ && is_marked_smoothed(model.metadata)) {
+    model.warnings.emplace_back(
         "the model has been smoothed, so the imatrix fits only if it was made from this very file");
   }
-  if (recipe_.smooths) mark_smoothed(opened.model.text);
-  const auto whole = std::make_shared<const LanguageModel>(std::move(opened.model));
-  const std::shared_ptr<const GgufModel> model(whole, &whole->text);
-  std::optional<SizeTarget> target;
-  if (!recipe_.size.empty()) target.emplace(recipe_.size, *model, types_);
-  Plan plan =
-      target ? target->smallest() : plan_gguf(*model, types_, imatrix_ ? &*imatrix_ : nullptr);
-  PlannedFiles planned = {{{recipe_.output, std::move(plan)}}, whole, total_size(opened.files)};
-  if (whole->projector) {
-    planned.files.push_back({recipe_.projector, plan_gguf_copy(*whole->projector)});
-    planned.files.back().plan.scheme = "projector";
-    planned.files.back().plan.warnings = whole->projector->warnings;
+  const GgufRoles roles(model);
+  std::vector<LosslessTypes> lossless(model.tensors.size());
+  for (std::size_t i = 0; i < lossless.size(); ++i) {
+    if (is_quantizable(model.tensors[i], roles)) lossless[i] = lossless_types(model.tensors[i]);
   }
-  return {model, std::move(target), std::move(planned)};
+  if (recipe_.smooths) {
+    mark_smoothed(model);
+    if (!std::ranges::all_of(lossless, &LosslessTypes::empty)) {
+      model.warnings.emplace_back(
+          "the weights were trained on levels that a type could keep exactly, and --smooth moves "
+          "them off those; leave it out to lose less");
+    }
+    std::ranges::fill(lossless, LosslessTypes());
+  }
+  return std::make_shared<const GgufJob>(
+      GgufJob{recipe_, std::move(model), imatrix_, std::move(lossless), std::move(last_entries)});
+}
+
+GgufOutput::Draft GgufOutput::plan(Opened opened) const {
+  const std::shared_ptr<const GgufJob> job = job_for(std::move(opened.model.text));
+  Draft draft = {job, {}, {{}, job, total_size(opened.files)}};
+  std::vector<PlannedFile>& files = draft.planned.files;
+  for (const Rung& rung : recipe_.rungs) {
+    std::optional<SizeTarget>& target = draft.targets.emplace_back();
+    if (!rung.size.empty()) target.emplace(rung.size, *job);
+    files.push_back(
+        {.path = rung.output,
+         .plan = target ? target->smallest() : plan_gguf(*job, gguf_preset(rung.scheme)),
+         .is_numbered = recipe_.llama_quantize && recipe_.llama_quantize->keeps_split});
+  }
+  if (opened.model.projector) {
+    const auto projector = std::make_shared<const GgufModel>(std::move(*opened.model.projector));
+    keep_alive(projector, draft.planned);
+    files.push_back({recipe_.projector, plan_gguf_copy(*projector)});
+    files.back().plan.scheme = "projector";
+    files.back().plan.warnings = projector->warnings;
+  }
+  return draft;
 }
 
 PlannedFiles GgufOutput::calibrate(Draft draft, const Context& context) const {
-  auto& [model, target, planned] = draft;
+  const GgufModel& model = draft.job->model;
+  if (!recipe_.dry_run) require_room(draft);
   if (recipe_.smooths && imatrix_ && !recipe_.dry_run) {
     const auto squares = [&](const StoredTensor& weight) { return imatrix_->for_tensor(weight); };
     keep_smoothed(
-        std::make_shared<SmoothedTensors>(*model, choose_smoothing(*model, squares, context)),
-        planned);
+        std::make_shared<SmoothedTensors>(model, choose_smoothing(model, squares, context)), draft);
   }
   // A preset's plan needs no measurements, so its dry run makes none.
-  if (!recipe_.calibration || (recipe_.dry_run && !target)) return std::move(planned);
-  Plan& plan = planned.files.front().plan;
+  if (recipe_.calibration && (!recipe_.dry_run || workload_of(draft).measures_costs)) {
+    try {
+      run_calibration(draft, context);
+    } catch (const Error& error) {
+      if (draft.planned.work) draft.planned.work->rethrow(error);
+      throw;
+    }
+  }
+  check_parts(draft);
+  for (Plan* plan : plans_of_rungs(draft)) warn_of_large_parts(recipe_.part_bytes, *plan);
+  return std::move(draft.planned);
+}
+
+void GgufOutput::run_calibration(Draft& draft, const Context& context) const {
+  const GgufModel& model = draft.job->model;
+  const std::vector<Plan*> plans = plans_of_rungs(draft);
+  // Sizes come last.
+  const std::optional<SizeTarget>& any_target = draft.targets.back();
   const CalibrationRecipe& wanted = *recipe_.calibration;
   const TextSource source(wanted.data, wanted.tokens != 0 ? wanted.tokens : kDefaultTokens,
                           wanted.chunk_tokens, wanted.adds_own_text);
-  const std::uint64_t model_sum = model_checksum(*model, context);
+  const std::uint64_t model_sum = model_checksum(model, context);
   // A dry run must leave the output's folder, and any work of an interrupted run there, alone.
-  planned.work = std::make_shared<WorkFolder>(
+  draft.planned.work = std::make_shared<WorkFolder>(
       recipe_.output,
-      work_fingerprint(model_sum, source, recipe_, target ? target->candidates() : Candidates()),
+      work_fingerprint(model_sum, source, recipe_,
+                       any_target ? any_target->candidates() : Candidates()),
       recipe_.dry_run ? WorkFolder::Use::Throwaway : WorkFolder::Use::Own);
-  const Workload workload = {
-      rounded_names(plan), target ? std::min(target->bytes(), planned.input_bytes) : plan.file_size,
-      target.has_value(), recipe_.locates_loss, recipe_.smooths};
-  try {
-    const auto calibration = std::make_shared<const Calibration>(
-        start_calibration(*model, *recipe_.calibration, &source, workload, planned.work, context));
-    if (target) {
-      const Plan measured = smoothed_plan(plan, calibration->smoothed.get());
-      plan = target->choose(measure_costs(measured, target->candidates(), *calibration));
+  const auto calibration = std::make_shared<const Calibration>(
+      start_calibration(model, wanted, &source, workload_of(draft), draft.planned.work, context));
+  if (any_target) {
+    const Costs costs = measure_costs(smoothed_plan(*plans.back(), calibration->smoothed.get()),
+                                      any_target->candidates(), *calibration);
+    for (std::size_t i = 0; i < plans.size(); ++i) {
+      if (draft.targets[i]) *plans[i] = draft.targets[i]->choose(costs);
     }
-    keep_smoothed(calibration->smoothed, planned);
-    if (recipe_.dry_run) return std::move(planned);
-
-    RoundedPlan rounded = round_tensors(plan, *calibration, [&](Interval stages) {
-      if (recipe_.cluster.workers != 0)
-        share_rounding(plan, *calibration, stages, model_sum, recipe_.cluster);
-    });
-    planned.evaluate = [calibration,
-                        fields = calibration_fields(*calibration, rounded, target.has_value())](
-                           const std::filesystem::path& file, std::span<Outcome> outcomes) {
-      Record record = fields;
-      append(record, evaluate(file, *calibration, outcomes));
-      return record;
-    };
-    plan = std::move(rounded.plan);
-  } catch (const Error& error) {
-    planned.work->rethrow(error);
   }
-  return std::move(planned);
+  keep_smoothed(calibration->smoothed, draft);
+  if (recipe_.dry_run) return;
+
+  const RoundingSummary rounding = round_tensors(plans, *calibration, [&](Interval stages) {
+    if (recipe_.cluster.workers != 0)
+      share_rounding(roundings_of(plans), *calibration, stages, model_sum, recipe_.cluster);
+  });
+  draft.planned.evaluate =
+      [calibration, fields = calibration_fields(*calibration, rounding, any_target.has_value())](
+          std::span<const GgufModel> written, std::span<Outcome> outcomes) {
+        std::vector<Record> records = evaluate(written, *calibration, outcomes);
+        for (Record& record : records) record.insert(record.begin(), fields.begin(), fields.end());
+        return records;
+      };
 }
 
-void GgufOutput::calibrate_part(Draft draft, std::string_view part, const Context& context) const {
-  do_part(part, *draft.model, std::move(draft.planned.files.front().plan), *recipe_.calibration,
+void GgufOutput::calibrate_part(const Draft& draft, std::string_view part,
+                                const Context& context) const {
+  do_part(part, draft.job->model, draft.planned.files.front().plan, *recipe_.calibration,
           recipe_.smooths, recipe_.output, context);
 }
 

@@ -1,12 +1,11 @@
 #pragma once
 
-#include "models/open_model.h"
 #include "outputs/gguf/size_plan.h"
 #include "outputs/planned_files.h"
 
 namespace bitlathe {
 
-/// A language model for llama.cpp. commands/driver.h says what each step is for.
+/// Language models for llama.cpp, one for each rung. commands/driver.h says what each step is for.
 class GgufOutput {
  public:
   explicit GgufOutput(const Recipe& recipe);
@@ -15,10 +14,10 @@ class GgufOutput {
     LanguageModel model;
     std::vector<std::filesystem::path> files;
   };
-  /// With --size, its plan is the smallest possible until calibration has chosen the types.
   struct Draft {
-    std::shared_ptr<const GgufModel> model;
-    std::optional<SizeTarget> target;
+    std::shared_ptr<const GgufJob> job;
+    /// For each rung. With one, its plan is the smallest until calibration has chosen the types.
+    std::vector<std::optional<SizeTarget>> targets;
     PlannedFiles planned;
   };
 
@@ -26,12 +25,14 @@ class GgufOutput {
   [[nodiscard]] Draft plan(Opened opened) const;
   [[nodiscard]] PlannedFiles calibrate(Draft draft, const Context& context) const;
   /// What `calibrate` has a cluster's machines do.
-  void calibrate_part(Draft draft, std::string_view part, const Context& context) const;
+  void calibrate_part(const Draft& draft, std::string_view part, const Context& context) const;
 
  private:
+  [[nodiscard]] std::shared_ptr<const GgufJob> job_for(GgufModel model) const;
+  void run_calibration(Draft& draft, const Context& context) const;
+
   const Recipe& recipe_;
-  GgufRecipe types_;
-  std::optional<Imatrix> imatrix_;
+  std::shared_ptr<const Imatrix> imatrix_;
 };
 
 }  // namespace bitlathe

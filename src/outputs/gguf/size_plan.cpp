@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "codecs/blocks/block_format.h"
 #include "core/fail.h"
 #include "core/memory.h"
 #include "core/sizes.h"
@@ -11,6 +12,17 @@
 
 namespace bitlathe {
 namespace {
+
+// Many runtimes do not load it yet, so it must lower the divergence to this share.
+constexpr DType kNewestType = DType::Q2_0;
+constexpr double kWorthNewestType = 0.8;
+constexpr double kShunnedCost = 1e6;
+
+/// Not one for models that were trained on its levels.
+bool is_for_any_model(const Preset& preset) {
+  const BlockFormat* format = codec_of(preset.base).block_format;
+  return format == nullptr || !format->has_single_step();
+}
 
 std::size_t parse_size(std::string_view size, std::size_t weights) {
   const Quantity quantity = parse_quantity(size, "the size");
@@ -29,30 +41,33 @@ std::size_t count_weights(const GgufModel& model) {
 
 void SizeTarget::check_syntax(std::string_view size) { parse_size(size, 0); }
 
-SizeTarget::SizeTarget(std::string_view size, const GgufModel& model, const GgufRecipe& recipe)
-    : model_(model),
-      recipe_(recipe),
-      bytes_(parse_size(size, count_weights(model))),
-      candidates_(model.tensors.size()) {
-  recipe_.preset = all_presets().data();
-  smallest_ = plan_gguf(model, recipe_, nullptr);
-  const std::vector<PresetChoice> choices = apply_preset(*recipe_.preset, model, true);
+SizeTarget::SizeTarget(std::string_view size, const GgufJob& job)
+    : job_(job),
+      model_(job.model),
+      bytes_(parse_size(size, count_weights(model_))),
+      smallest_(plan_gguf(job, all_presets().front())),
+      candidates_(model_.tensors.size()) {
+  const GgufModel& model = job.model;
+  const std::vector<PresetChoice> choices = apply_preset(all_presets().front(), model, {true});
   for (std::size_t i = 0; i < choices.size(); ++i) {
     const StoredTensor& tensor = model.tensors[i];
     if (choices[i].dtype.value_or(DType::F32) == DType::F32 ||
-        recipe_.overrides.find(tensor.name) != nullptr)
+        job.recipe.overrides.find(tensor.name) != nullptr)
       continue;
     PlannedTensor& planned = smallest_.tensors[i];
-    DType least = lossless_type(i);
-    // Measuring a type's loss takes a changed copy of the tensor, in the type that it has.
-    if (codec_of(tensor.meta.dtype()).encode == nullptr) {
+    planned.on_levels = false;
+    DType least = float_type(i);
+    // Measuring a type's loss takes a changed copy of the tensor, in the type that it has. MXFP4
+    // stays too, as it does under every preset.
+    if (codec_of(tensor.meta.dtype()).encode == nullptr ||
+        tensor.meta.dtype() == DType::GgufMxfp4) {
       planned.wanted = planned.dtype = least;
       planned.reason = "already quantized";
       continue;
     }
     for (const Codec& codec : all_codecs()) {
       if (codec.block_format == nullptr || tensor.meta.row_length() % codec.block_values != 0 ||
-          codec.bits_per_value() >= codec_of(lossless_type(i)).bits_per_value()) {
+          codec.bits_per_value() >= codec_of(float_type(i)).bits_per_value()) {
         continue;
       }
       candidates_[i].push_back(&codec);
@@ -61,18 +76,19 @@ SizeTarget::SizeTarget(std::string_view size, const GgufModel& model, const Gguf
     planned.wanted = planned.dtype = least;
     planned.reason = "no smaller type fits its rows";
   }
-  lay_out_gguf_plan(model, *recipe_.preset, nullptr, smallest_);
-  if (smallest_.file_size > bytes_) {
-    fail(ErrorCode::OutOfRange,
-         "this model cannot be made as small as {}; the smallest possible size is {} ({} bytes, "
-         "{:.3f}bpw)",
-         size, megabytes(smallest_.file_size), smallest_.file_size,
-         8 * static_cast<double>(smallest_.file_size) / static_cast<double>(count_weights(model)) +
-             0.0005);
+  lay_out_gguf_plan(job, all_presets().front(), smallest_);
+  if (smallest_.file_size() > bytes_) {
+    fail(
+        ErrorCode::OutOfRange,
+        "this model cannot be made as small as {}; the smallest possible size is {} ({} bytes, "
+        "{:.3f}bpw)",
+        size, megabytes(smallest_.file_size()), smallest_.file_size(),
+        8 * static_cast<double>(smallest_.file_size()) / static_cast<double>(count_weights(model)) +
+            0.0005);
   }
 }
 
-DType SizeTarget::lossless_type(std::size_t tensor) const {
+DType SizeTarget::float_type(std::size_t tensor) const {
   const Codec& stored = codec_of(model_.tensors[tensor].meta.dtype());
   return stored.bits_per_value() <= 16 ? stored.dtype : DType::F16;
 }
@@ -87,12 +103,40 @@ double SizeTarget::cost_of(const Plan& plan, const Costs& costs) const {
   return total;
 }
 
-Plan SizeTarget::choose(const Costs& costs) const {
+std::size_t SizeTarget::reserve_for_parts() const {
+  if (job_.recipe.part_bytes == 0) return 0;
+  // Any two neighbouring parts are together more than one part's worth.
+  const std::size_t parts =
+      std::min(2 * bytes_ / job_.recipe.part_bytes, model_.tensors.size()) + 2;
+  return std::min(parts * kGgufPartOverhead, bytes_ - smallest_.file_size());
+}
+
+Plan SizeTarget::choose(Costs costs) const {
+  Costs without_newest = costs;
+  for (std::size_t i = 0; i < costs.size(); ++i) {
+    for (std::size_t option = 0; option < costs[i].size(); ++option) {
+      const DType dtype = candidates_[i][option]->dtype;
+      if (std::ranges::count(job_.lossless[i], dtype) != 0) costs[i][option] = 0;
+      without_newest[i][option] = dtype == kNewestType ? kShunnedCost : costs[i][option];
+    }
+  }
+  Plan best = cheapest(without_newest);
+  Plan any = cheapest(costs);
+  if (cost_of(any, costs) < kWorthNewestType * cost_of(best, without_newest)) best = std::move(any);
+  if (std::ranges::count(best.tensors, kNewestType, &PlannedTensor::dtype) != 0) {
+    best.warnings.push_back(
+        fmt::format("this size is best met with {}, which only a recent llama.cpp loads",
+                    dtype_name(kNewestType)));
+  }
+  return best;
+}
+
+Plan SizeTarget::cheapest(const Costs& costs) const {
   // A tensor takes its bytes, and padding as far as the next one.
   const auto alignment = static_cast<std::size_t>(
       model_.metadata.integer("general.alignment").value_or(kGgufDefaultAlignment));
   std::vector<std::vector<SizedOption>> items(costs.size());
-  std::size_t header = smallest_.file_size;
+  std::size_t header = smallest_.file_size() + reserve_for_parts();
   for (std::size_t i = 0; i < costs.size(); ++i) {
     const auto add = [&](DType dtype, double cost) {
       items[i].push_back(
@@ -102,7 +146,7 @@ Plan SizeTarget::choose(const Costs& costs) const {
     };
     for (std::size_t option = 0; option < costs[i].size(); ++option)
       add(candidates_[i][option]->dtype, costs[i][option]);
-    add(costs[i].empty() ? smallest_.tensors[i].dtype : lossless_type(i), 0);
+    add(costs[i].empty() ? smallest_.tensors[i].dtype : float_type(i), 0);
     header -= round_up(smallest_.tensors[i].bytes, alignment);
   }
 
@@ -113,26 +157,26 @@ Plan SizeTarget::choose(const Costs& costs) const {
     if (costs[i].empty()) continue;
     PlannedTensor& planned = best.tensors[i];
     planned.wanted = planned.dtype =
-        choices[i] < costs[i].size() ? candidates_[i][choices[i]]->dtype : lossless_type(i);
+        choices[i] < costs[i].size() ? candidates_[i][choices[i]]->dtype : float_type(i);
     planned.reason =
         fmt::format("adds about {:.2g} to the KL divergence", items[i][choices[i]].cost);
+    keep_trained_levels(job_.lossless[i], false, planned);
   }
 
   // The file is labelled as the best preset that fits, and is that preset if nothing beats it.
-  GgufRecipe candidate = recipe_;
-  const Preset* label = recipe_.preset;
+  const Preset* label = &*std::ranges::find_if(all_presets(), is_for_any_model);
   std::optional<Plan> best_preset;
   for (const Preset& preset : all_presets()) {
-    candidate.preset = &preset;
-    Plan plan = plan_gguf(model_, candidate, nullptr);
-    if (plan.file_size > bytes_ ||
+    if (!is_for_any_model(preset)) continue;
+    Plan plan = plan_gguf(job_, preset);
+    if (plan.file_size() > bytes_ ||
         (best_preset && cost_of(plan, costs) >= cost_of(*best_preset, costs)))
       continue;
     best_preset = std::move(plan);
     label = &preset;
   }
   if (best_preset && cost_of(*best_preset, costs) < cost_of(best, costs)) return *best_preset;
-  lay_out_gguf_plan(model_, *label, nullptr, best);
+  lay_out_gguf_plan(job_, *label, best);
   return best;
 }
 

@@ -113,8 +113,7 @@ void lay_out(const TensorFile& file, Container container, bool notes_narrowing,
     tensor.bytes = extent.bytes;
     if (tensor.scales) tensor.scales->offsets = extent.parts;
   }
-  result.plan.header = std::move(layout.header);
-  result.plan.file_size = layout.file_size;
+  result.plan.parts = {{std::move(layout.header), layout.file_size}};
   result.finish = [layout = std::move(layout)](OutputFile& output) { layout.seal(output); };
 }
 

@@ -11,7 +11,9 @@
 #include "report/page/assets.h"
 #include "report/page/charts.h"
 #include "report/page/html.h"
+#include "report/page/size_chart.h"
 #include "report/report_text.h"
+#include "report/several_files.h"
 
 namespace bitlathe {
 namespace page {
@@ -29,9 +31,13 @@ class Page {
 <title>{0} - bitlathe</title><style>{1}</style>
 <h1>{0}</h1>
 )",
-        either("output", "quantized"), kStyle);
+        is_merged(report_) ? either("input", "original") : either("output", "quantized"), kStyle);
     add_origin();
-    add_answers();
+    if (is_merged(report_)) {
+      html_ += size_chart(table("files"));
+    } else {
+      add_answers();
+    }
     for (const std::string& warning : report_.warnings)
       add(R"(<p class="warning">{}</p>)", escaped(warning));
     add_split();
@@ -243,7 +249,7 @@ class Page {
       if (each.title.empty() || each.rows.empty() || shown_otherwise.contains(each.key)) continue;
       add("<h2>{}</h2>{}", escaped(each.title), table_html(each));
     }
-    if (!table("tensors").rows.empty())
+    if (!table("tensors").rows.empty() && !is_merged(report_))
       add("<h2>Tensors</h2><p>Click a heading to sort.</p>{}", table_html(table("tensors")));
   }
 

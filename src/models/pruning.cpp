@@ -1,0 +1,73 @@
+#include "models/pruning.h"
+
+#include <algorithm>
+#include <iterator>
+
+#include "core/fail.h"
+#include "models/roles.h"
+
+namespace bitlathe {
+namespace {
+
+/// `entry` has a number for each layer.
+GgufEntry without_layers(GgufEntry entry, const std::set<int>& dropped) {
+  const std::size_t width = gguf_type_bytes(entry.type);
+  for (auto layer = dropped.rbegin(); layer != dropped.rend(); ++layer) {
+    const std::size_t at = static_cast<std::size_t>(*layer) * width;
+    if (at < entry.bytes.size()) entry.bytes.erase(at, width);
+  }
+  entry.array_length = entry.bytes.size() / width;
+  return entry;
+}
+
+}  // namespace
+
+std::optional<std::string> name_after_pruning(const std::string& name,
+                                              const std::set<int>& dropped) {
+  const int layer = GgufRoles::layer(name);
+  if (layer < 0) return name;
+  if (dropped.contains(layer)) return std::nullopt;
+  const LayeredName parts(name);
+  return fmt::format("{}{}{}", parts.head,
+                     layer - std::distance(dropped.begin(), dropped.lower_bound(layer)),
+                     parts.tail);
+}
+
+std::vector<GgufEntry> prune_layers(GgufModel& model, const std::set<int>& dropped) {
+  if (dropped.empty()) return {};
+  std::vector<StoredTensor> kept;
+  std::vector<std::size_t> kept_before;
+  int depth = 0;
+  for (StoredTensor& tensor : model.tensors) {
+    depth = std::max(depth, std::min(GgufRoles::layer(tensor.name), INT32_MAX - 1) + 1);
+    kept_before.push_back(kept.size());
+    if (auto name = name_after_pruning(tensor.name, dropped))
+      kept.emplace_back(std::move(tensor)).name = std::move(*name);
+  }
+  kept_before.push_back(kept.size());
+  for (std::size_t& start : model.part_starts) start = kept_before[start];
+  model.tensors = std::move(kept);
+
+  const auto left = depth - std::distance(dropped.begin(), dropped.lower_bound(depth));
+  if (left == 0) {
+    fail(ErrorCode::InvalidArgument, "--prune-layers would leave none of the model's {} layers",
+         depth);
+  }
+  if (*dropped.rbegin() >= depth) {
+    model.warnings.push_back(
+        fmt::format("--prune-layers names layer {}, and the model's are 0 to {}", *dropped.rbegin(),
+                    depth - 1));
+  }
+  const std::string prefix = model.metadata.text("general.architecture").value_or("") + ".";
+  GgufMetadata changed;
+  changed.set(prefix + "block_count", static_cast<std::uint32_t>(left));
+  for (const GgufEntry& entry : model.metadata.entries()) {
+    // The sections of rotary dimensions are four numbers, at any depth.
+    if (entry.key.starts_with(prefix) && entry.array_length == static_cast<std::size_t>(depth) &&
+        entry.type != GgufType::String && !entry.key.ends_with("_sections"))
+      changed.put(without_layers(entry, dropped));
+  }
+  return {changed.entries().begin(), changed.entries().end()};
+}
+
+}  // namespace bitlathe
