@@ -7,23 +7,26 @@ from bench.language_support import (
     Comparison,
     Recipe,
     calibration_flags,
-    imatrix_cost,
-    our_result,
+    our_results,
     print_comparisons,
     stock_imatrix,
     stock_result,
 )
 from bench.support import CACHE, Options
 
-# For each way of running, the presets that it is held against. Each word of a kind adds a flag.
+# For each way of running, the presets that it is held against, or whose sizes it is given. Each
+# word of a kind adds a flag, and a model's rows of one kind come from one run.
+LOW_BITS = ("iq1_m", "iq2_xxs", "iq2_m")
 KINDS: dict[str, dict[str, tuple[str, ...]]] = {
-    "preset": {LARGE: ("q4_k_m",), SMALL: ("q3_k_m", "q4_k_m"), "GPT-2": ("q4_k_m",)},
-    "preset high": {SMALL: ("q4_k_m",)},
-    "preset auto": {SMALL: ("q4_k_m",)},
-    "preset smooth": {LARGE: ("iq3_s", "q4_k_m", "q6_k")},
-    "preset smooth high": {LARGE: ("q4_k_m",)},
-    "size": {SMALL: ("q4_k_m",)},
-    "size smooth": {LARGE: ("q3_k_m", "q4_k_m")},
+    "default": {
+        LARGE: ("q4_k_m",),
+        SMALL: ("q3_k_m", "q4_k_m", "size q4_k_m"),
+        "GPT-2": ("q4_k_m",),
+    },
+    "high": {SMALL: ("q4_k_m",)},
+    "auto": {SMALL: ("q4_k_m",)},
+    "smooth": {LARGE: (*LOW_BITS, "iq3_s", "q4_k_m", "q6_k", "size q3_k_m", "size q4_k_m")},
+    "smooth high": {LARGE: ("q4_k_m",)},
 }
 FLAGS: dict[str, dict[str, object]] = {
     "auto": {"calibration": "auto"},
@@ -38,36 +41,40 @@ RECIPES = {
 }
 
 
-def compare(kind: str, name: str, preset: str, options: Options) -> Comparison:
-    stock = stock_result(name, preset, stock_imatrix(name, options), options)
+def compare(kind: str, name: str, rows: list[str], options: Options) -> list[Comparison]:
+    if not rows:
+        return []
+    imatrix = stock_imatrix(name, options)
+    stock = {row: stock_result(name, row.split()[-1], imatrix, options) for row in rows}
     flags = calibration_flags(options)
     for word in kind.split():
         flags |= FLAGS.get(word, {})
-    flags |= {"size": stock.size} if "size" in kind else {"scheme": preset}
-    stock = stock._replace(seconds=stock.seconds + imatrix_cost(name, options).seconds)
-    return Comparison(name, preset, stock, our_result(name, flags, options))
+    rungs = [stock[row].size if row.startswith("size") else row for row in rows]
+    ours = our_results(name, flags, rungs, options)
+    return [Comparison(name, row, stock[row], own) for row, own in zip(rows, ours, strict=True)]
 
 
-def compare_with_recipe(preset: str, options: Options) -> Comparison:
-    rival = stock_result(LARGE, RECIPES[preset], stock_imatrix(LARGE, options), options)
-    rival = rival._replace(seconds=rival.seconds + imatrix_cost(LARGE, options).seconds)
-    return compare("size smooth", LARGE, preset, options)._replace(stock=rival)
+def with_recipe(row: Comparison, options: Options) -> Comparison:
+    recipe = RECIPES[row.preset.split()[-1]]
+    return row._replace(stock=stock_result(LARGE, recipe, stock_imatrix(LARGE, options), options))
 
 
 def run(options: Options) -> None:
-    large: dict[str, list[Comparison]] = {}
+    found: dict[str, list[Comparison]] = {}
     for kind, models in KINDS.items():
-        rows = ((kind, name, preset) for name, presets in models.items() for preset in presets)
-        found = [compare(*row, options) for row in rows if options.wants(" ".join(row))]
-        print_comparisons(kind, found)
-        large[kind] = [row for row in found if row.model == LARGE]
-    wanted = (preset for preset in RECIPES if options.wants(f"recipe {LARGE} {preset}"))
-    recipes = [compare_with_recipe(preset, options) for preset in wanted]
+        found[kind] = []
+        for name, rows in models.items():
+            wanted = [row for row in rows if options.wants(f"{kind} {name} {row}")]
+            found[kind] += compare(kind, name, wanted, options)
+        print_comparisons(kind, found[kind])
+    charted = [row for row in found["smooth"] if row.preset not in LOW_BITS]
+    sizes = [row for row in charted if row.preset.startswith("size")]
+    presets = [row for row in charted if row not in sizes]
+    recipes = [with_recipe(row, options) for row in sizes]
     print_comparisons("recipe", recipes)
 
-    presets, sizes = large["preset smooth"], large["size smooth"]
     series = {
-        "llama-quantize": list({row.preset: row.stock for row in presets + sizes}.values()),
+        "llama-quantize": list({row.preset.split()[-1]: row.stock for row in charted}.values()),
         "with --tensor-type": [row.stock for row in recipes],
         "bitlathe --smooth": [row.ours for row in presets],
         "with --size": [row.ours for row in sizes],

@@ -66,7 +66,7 @@ def rival_row(name: str, options: Options) -> list[str]:
     imatrix = imatrix_cost(name, options)
     stock = imatrix.seconds
     stock += stock_result(name, "q4_k_m", stock_imatrix(name, options), options).seconds
-    ours = our_result(name, calibration_flags(options) | {"scheme": "q4_k_m"}, options)
+    ours = our_result(name, calibration_flags(options) | {"smooth": True}, "q4_k_m", options)
     times = [f"{stock:.0f}", f"{ours.seconds:.0f} ({ours.seconds / stock:.2f}x)"]
     return [name, *times, megabytes(imatrix.peak_bytes), megabytes(ours.peak_bytes)]
 

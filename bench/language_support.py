@@ -1,7 +1,7 @@
 """Language models for the benchmarks, and stock llama.cpp as rival and judge."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -130,19 +130,38 @@ def stock_result(name: str, preset: str | Recipe, imatrix: Path | None, options:
     return Result(*remembered(key, measure))
 
 
-def our_result(name: str, flags: dict[str, object], options: Options) -> Result:
-    def measure() -> Result:
-        with scratch_model() as output:
-            words = (f"--{flag}={value}" for flag, value in flags.items())
-            command = (BITLATHE, "quantize", float_model(name), "-o", output, "--json", *words)
-            seconds, peak, printed = cost_of(*command, "--quiet", "--threads", THREADS)
-            reported = json.loads(printed[printed.index("{") :]).get("kl_divergence")
-            return Result(
-                output.stat().st_size, judge(name, output, options), seconds, peak, reported
-            )
+def our_results(
+    name: str, flags: dict[str, object], rungs: Sequence[str | int], options: Options
+) -> list[Result]:
+    """From one run, whose time and memory they all have. A rung is a preset, or a size in bytes."""
 
-    settings = "-".join(Path(str(value)).name.replace(":", "") for value in flags.values())
-    return Result(*remembered(f"{name}-{settings}-{this_build()}", measure))
+    def measure() -> list[Result]:
+        with scratch_model() as output:
+            words = [f"--{flag}={value}" for flag, value in flags.items()]
+            words += [f"--{'size' if isinstance(it, int) else 'scheme'}={it}" for it in rungs]
+            pattern = output.with_name("{scheme}.gguf")
+            command = (BITLATHE, "quantize", float_model(name), "-o", pattern, "--json", *words)
+            seconds, peak, printed = cost_of(*command, "--quiet", "--threads", THREADS)
+            rows = json.loads(printed[printed.index("{") :])["files"]
+            by_rung = {Path(row["output"]).stem.lower(): row for row in rows}
+            return [
+                Result(
+                    row["output_bytes"],
+                    judge(name, Path(row["output"]), options),
+                    seconds,
+                    peak,
+                    row.get("kl_divergence"),
+                )
+                for row in (by_rung[str(rung)] for rung in rungs)
+            ]
+
+    values = (*flags.values(), *rungs)
+    settings = "-".join(Path(str(value)).name.replace(":", "") for value in values)
+    return [Result(*row) for row in remembered(f"{name}-{settings}-{this_build()}", measure)]
+
+
+def our_result(name: str, flags: dict[str, object], rung: str | int, options: Options) -> Result:
+    return our_results(name, flags, [rung], options)[0]
 
 
 def calibration_flags(options: Options) -> dict[str, object]:
@@ -162,13 +181,10 @@ def print_comparisons(title: str, comparisons: Iterable[Comparison]) -> None:
         for text in TEXTS:
             theirs, own = stock.divergences[text], ours.divergences[text]
             cells += [f"{theirs:.4f}", f"{own:.4f} ({own / theirs:.2f}x)"]
-        cells += [
-            f"{stock.seconds:.0f}",
-            f"{ours.seconds:.0f} ({ours.seconds / stock.seconds:.2f}x)",
-        ]
+        cells += [f"{stock.seconds:.0f}", f"{ours.seconds:.0f}"]
         return [*cells, f"{ours.reported:.4f}" if ours.reported else ""]
 
     header = [title, "preset", "stock MB", "our MB"]
     header += [f"{side}, {text}" for text in TEXTS for side in ("stock", "ours")]
-    header += ["stock s", "our s", "reported"]
+    header += ["llama-quantize s", "our whole run s", "reported"]
     print_table(header, (row(*comparison) for comparison in comparisons))

@@ -16,9 +16,10 @@ PRESETS: dict[str, tuple[str, ...]] = {
     SMALL: ("q2_k", "q3_k_m", "q4_0", "iq4_xs", "q4_k_m", "q5_k_m"),
     "GPT-2": ("q2_k", "q4_k_m"),
 }
+GRIDS = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_m", "iq3_xxs", "iq3_s")
 KINDS: dict[str, dict[str, tuple[str, ...]]] = {
     "plain": PRESETS,
-    "imatrix": PRESETS,
+    "imatrix": PRESETS | {"GPT-2": (*GRIDS, *PRESETS["GPT-2"])},
     "smooth": {LARGE: ("q4_k_m", "q6_k")},
 }
 
@@ -26,12 +27,12 @@ KINDS: dict[str, dict[str, tuple[str, ...]]] = {
 def compare(kind: str, name: str, preset: str, options: Options) -> Comparison:
     imatrix = stock_imatrix(name, options) if kind != "plain" else None
     stock = stock_result(name, preset, imatrix, options)
-    flags: dict[str, object] = {"scheme": preset}
+    flags: dict[str, object] = {}
     if imatrix:
         flags["imatrix"] = imatrix
     if kind == "smooth":
         flags["smooth"] = True
-    return Comparison(name, preset, stock, our_result(name, flags, options))
+    return Comparison(name, preset, stock, our_result(name, flags, preset, options))
 
 
 def run(options: Options) -> None:
