@@ -119,7 +119,7 @@ class Parser {
         "  bitlathe quantize model-f16.gguf -o model.gguf --report loss.html\n"
         "  bitlathe quantize model.onnx -o model.int8.onnx --calibration samples.npz\n"
         "  bitlathe quantize checkpoint/ -o model.gguf --override 'ffn_down=q6_k' --dry-run\n"
-        "  bitlathe quantize checkpoint/ -o compressed-tensors/ --scheme int4\n"
+        "  bitlathe quantize checkpoint/ -o NAME-w4a16/ --scheme w4a16 --calibration chats.jsonl\n"
         "  bitlathe quantize model.safetensors -o int4.safetensors --scheme int4 --granularity "
         "group:32",
         [options](const Context& context) { return quantize_file(*options, context); });
@@ -173,6 +173,9 @@ class Parser {
         ->type_name("90MB|4.2bpw");
     command.add_option("--split-size", options->split_size, "Write parts of at most this size")
         ->type_name("48GB");
+    command
+.add_option("--kv-cache", options->kv_cache, "Folders: add scales for a key-value cache of this type")
+->type_name("fp8");
     command.add_flag("--force", options->force, "Replace an output folder that is not empty");
     command
         .add_option("--validation", options->validation,

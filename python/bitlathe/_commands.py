@@ -77,6 +77,7 @@ def quantize_file(
     effort: str | None = None,
     size: str | Iterable[str] | None = None,
     split_size: str | None = None,
+    kv_cache: str | None = None,
     max_memory: str | None = None,
     validation: PathLike | None = None,
     max_error: float | None = None,
@@ -95,7 +96,7 @@ def quantize_file(
         output: Its ending picks the format; a folder is a compressed-tensors checkpoint.
         scheme: For GGUF this and `size` may be lists, with "{scheme}" in the output's name.
         overrides: {regex: scheme}, or "REGEX=SCHEME" texts. The first that matches a name decides.
-        calibration: A path, "auto", or for GGUF a list of those.
+        calibration: A path, "auto", or for a language model a list of those.
         ray: Share the calibration among the machines of a running Ray cluster.
     """
     input, lora = _source(input), _sources(lora)

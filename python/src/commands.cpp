@@ -47,6 +47,7 @@ void bind_commands(nb::module_& module) {
       .def_rw("effort", &QuantizeFileOptions::effort)
       .def_rw("sizes", &QuantizeFileOptions::sizes)
       .def_rw("split_size", &QuantizeFileOptions::split_size)
+      .def_rw("kv_cache", &QuantizeFileOptions::kv_cache)
       .def_rw("max_memory", &QuantizeFileOptions::max_memory)
       .def_rw("validation", &QuantizeFileOptions::validation)
       .def_rw("max_error", &QuantizeFileOptions::max_error)

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <set>
 
+#include "bitlathe/version.h"
 #include "calibrate/divergence.h"
 #include "calibrate/smoothing_pass.h"
 #include "calibrate/text_writer.h"
@@ -102,7 +103,9 @@ void warn_of_few_tokens(const LlamaGraph& graph, std::size_t tokens,
 
 Calibration with_smoothing(Calibration run, const Workload& workload) {
   if (!workload.smooths) return run;
-  run.smoothed = std::make_shared<SmoothedTensors>(run.model->stored(), measure_smoothing(run));
+  SmoothingExponents exponents = measure_smoothing(run);
+  if (workload.limit_smoothing) workload.limit_smoothing(exponents);
+  run.smoothed = std::make_shared<SmoothedTensors>(run.model->stored(), exponents);
   run.model = std::make_unique<RunnableModel>(run.model->with(run.smoothed->tensors));
   return run;
 }
@@ -112,6 +115,13 @@ Calibration with_smoothing(Calibration run, const Workload& workload) {
 std::uint64_t model_checksum(const GgufModel& model, const Context& context) {
   return chained(checksum(lay_out_gguf(model.metadata, model.tensors).header),
                  checksum_of_finite(model.tensors, context));
+}
+
+std::uint64_t work_fingerprint(std::uint64_t model, const TextSource& source,
+                               const CalibrationRecipe& recipe, std::string_view more) {
+  const std::string print = fmt::format("{} {} {} {} {}", version(), model, source.fingerprint(),
+                                        recipe.chunk_tokens, more);
+  return checksum(std::as_bytes(std::span(print)));
 }
 
 Watched sites_of(const LlamaGraph& graph, std::span<const std::string> weights) {
@@ -207,14 +217,18 @@ void share_text(const Calibration& calibration) {
   save_chunks(*calibration.work, "text", calibration.text.chunks);
 }
 
-std::vector<Record> evaluate(std::span<const GgufModel> written, const Calibration& calibration,
-                             std::span<Outcome> outcomes) {
-  // As it was before any smoothing, which is thereby judged too.
-  const RunnableModel model = calibration.model->with(calibration.model->stored().tensors);
-  if (!outcomes.empty())
-    measure_divergences(model, calibration.text.held_out, outcomes, calibration.memory_limit);
-  return compare_predictions(model, written, calibration.text.held_out, calibration.resources,
-                             !outcomes.empty());
+Evaluator evaluator_for(std::shared_ptr<const Calibration> calibration, Record fields) {
+  return [run = std::move(calibration), first = std::move(fields)](
+             std::span<const GgufModel> written, std::span<Outcome> outcomes) {
+    // As it was before any smoothing, which is thereby judged too.
+    const RunnableModel model = run->model->with(run->model->stored().tensors);
+    if (!outcomes.empty() && !is_packed_checkpoint(written.front()))
+      measure_divergences(model, run->text.held_out, outcomes, run->memory_limit);
+    std::vector<Record> records =
+        compare_predictions(model, written, run->text.held_out, run->resources, !outcomes.empty());
+    for (Record& record : records) record.insert(record.begin(), first.begin(), first.end());
+    return records;
+  };
 }
 
 }  // namespace bitlathe

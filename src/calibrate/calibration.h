@@ -25,6 +25,8 @@ struct Workload {
   bool measures_costs = false;
   bool locates_loss = false;
   bool smooths = false;
+  /// Sets to 0 the exponents of any channels that the output cannot scale.
+  std::function<void(SmoothingExponents&)> limit_smoothing = {};
 };
 
 struct Calibration {
@@ -39,6 +41,11 @@ struct Calibration {
 
 /// Of the header and of every tensor's bytes, which must be finite.
 std::uint64_t model_checksum(const GgufModel& model, const Context& context);
+
+/// Of all that a piece of saved work depends on, but for what is in its name. `more` is whatever
+/// else the output knows of.
+std::uint64_t work_fingerprint(std::uint64_t model, const TextSource& source,
+                               const CalibrationRecipe& recipe, std::string_view more);
 
 /// Says what the work will need, before any of it is done. Without a `source`, the text is that
 /// which share_text has put in the work folder.
@@ -55,9 +62,9 @@ Watched sites_of(const LlamaGraph& graph, std::span<const std::string> weights);
 /// probed.
 std::size_t measuring_chunks(std::size_t chunks);
 
-/// Compares each finished file with the model, on text that calibration did not see. Any `outcomes`
-/// get their divergences.
-std::vector<Record> evaluate(std::span<const GgufModel> written, const Calibration& calibration,
-                             std::span<Outcome> outcomes);
+/// Compares each finished file with the model, on text that calibration did not see, and gives its
+/// figures after `fields`. Any outcomes get their divergences.
+using Evaluator = std::function<std::vector<Record>(std::span<const GgufModel>, std::span<Outcome>)>;
+Evaluator evaluator_for(std::shared_ptr<const Calibration> calibration, Record fields);
 
 }  // namespace bitlathe

@@ -10,6 +10,7 @@
 #include "core/memory.h"
 #include "core/parallel.h"
 #include "files/stored/decoded.h"
+#include "files/stored/stored_params.h"
 #include "models/smoothing.h"
 #include "report/fields.h"
 
@@ -97,10 +98,11 @@ Record summarize(std::vector<TokenScore> scores) {
 /// A model that has run the text as far as its output layer.
 struct Predictor {
   Predictor(const RunnableModel& model, const TextChunks& text, const Resources& resources,
-            Kernels chosen, std::string_view stage)
+            Kernels chosen, std::string_view stage, StageHooks own_hooks = {})
       : kernels(chosen),
+        hooks(std::move(own_hooks)),
         graph(model.trace(text, scored_outputs(text.front().size()))),
-        runner(model, *graph, text.size(), resources) {
+        runner(model, *graph, text.size(), resources, &hooks) {
     while (!runner.at_last_stage()) {
       report_progress(model.context(), {stage, runner.stage(), graph->stages().size()});
       runner.advance(model.load(*graph, runner.stage()), kernels);
@@ -109,19 +111,31 @@ struct Predictor {
   }
 
   State logits(std::size_t chunk, const StageWeights& weights, LlamaWorker& worker) const {
-    return worker.run({*graph, runner.stage(), weights, kernels}, chunk, runner.state(chunk)).state;
+    const StageJob job = {*graph, runner.stage(), weights, kernels, {}, true, &hooks};
+    return worker.run(job, chunk, runner.state(chunk)).state;
   }
 
   Kernels kernels;
+  StageHooks hooks;
   std::unique_ptr<LlamaGraph> graph;
   LayerRunner runner;
 };
 
+/// What the runtime of a quantized checkpoint does to activations.
+StageHooks input_rounding_of(const GgufModel& model) {
+  StageHooks hooks;
+  for (const StoredTensor& tensor : model.tensors) {
+    if (tensor.packed && tensor.packed->inputs)
+      hooks.input_rounders[tensor.name] = std::bind_front(round_in_place, *tensor.packed->inputs);
+  }
+  return hooks;
+}
+
 std::vector<TokenScore> score_tokens(const Predictor& first, const RunnableModel& quantized,
-                                     const TextChunks& text) {
+                                     const TextChunks& text, StageHooks hooks = {}) {
   const RunnableModel& original = first.runner.model();
   const Resources& resources = first.runner.resources();
-  const Predictor second(quantized, text, resources, first.kernels, "running the quantized model");
+  const Predictor second(quantized, text, resources, first.kernels, "running the quantized model", std::move(hooks));
   const StageWeights first_head = original.load(*first.graph, first.runner.stage());
   const StageWeights second_head = quantized.load(*second.graph, second.runner.stage());
 
@@ -183,6 +197,11 @@ Record split_divergence(double total, const RunnableModel& original, const GgufM
 
 }  // namespace
 
+bool is_packed_checkpoint(const GgufModel& model) {
+  return std::ranges::any_of(model.tensors,
+                             [](const StoredTensor& tensor) { return tensor.packed != nullptr; });
+}
+
 double kl_divergence(std::span<const float> original, std::span<const float> other) {
   return divergence(Softmax(original), Softmax(other));
 }
@@ -190,11 +209,14 @@ double kl_divergence(std::span<const float> original, std::span<const float> oth
 std::vector<Record> compare_predictions(const RunnableModel& original,
                                         std::span<const GgufModel> others, const TextChunks& text,
                                         const Resources& resources, bool splits) {
-  const Predictor first(original, text, resources, Kernels::Stock, "running the original");
+  // No kernel of llama.cpp's runs a checkpoint for its users.
+  const Kernels kernels =
+      std::ranges::all_of(others, is_packed_checkpoint) ? Kernels::Fast : Kernels::Stock;
+  const Predictor first(original, text, resources, kernels, "running the original");
   std::vector<Record> records;
   for (const GgufModel& other : others) {
     const std::vector<TokenScore> scores =
-        score_tokens(first, RunnableModel(other, original.device(), original.context()), text);
+        score_tokens(first, RunnableModel(other, original.device(), original.context()), text, input_rounding_of(other));
     records.push_back(summarize(scores));
     if (!splits) continue;
     append(records.back(), split_divergence(mean_score(scores, &TokenScore::divergence), original,

@@ -9,6 +9,8 @@
 
 namespace bitlathe {
 
+bool is_packed_checkpoint(const GgufModel& model);
+
 /// The KL divergence, in nats, of the second logits' softmax from the first's.
 double kl_divergence(std::span<const float> original, std::span<const float> other);
 
@@ -20,7 +22,7 @@ inline std::size_t scored_outputs(std::size_t chunk_tokens) {
 /// Runs the models on each chunk with the kernels that llama.cpp's users run, and scores its second
 /// half, as llama-perplexity does. The original's layers run once for all the others. With
 /// `splits`, each pair runs again with no activation rounded, which tells how much of the loss is
-/// in the weights.
+/// in the weights. Packed checkpoints run in float, with activations rounded as their config says.
 std::vector<Record> compare_predictions(const RunnableModel& original,
                                         std::span<const GgufModel> others, const TextChunks& text,
                                         const Resources& resources, bool splits);

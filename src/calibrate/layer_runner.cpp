@@ -15,11 +15,12 @@ std::size_t LayerRunner::bytes_for(const LlamaGraph& graph, std::size_t runs) {
 }
 
 LayerRunner::LayerRunner(const RunnableModel& model, const LlamaGraph& graph, std::size_t runs,
-                         const Resources& resources)
+                         const Resources& resources, const StageHooks* hooks)
     : model_(model),
       graph_(graph),
       runs_(runs),
       resources_(resources),
+      hooks_(hooks),
       slot_bytes_(bytes_for(graph, 1)),
       states_(slot_bytes_ * runs, resources.state_folder) {}
 
@@ -36,7 +37,7 @@ void LayerRunner::skip_to(std::size_t stage, const std::function<State(std::size
 
 void LayerRunner::advance(const StageWeights& weights, Kernels kernels,
                           std::span<const std::size_t> watched, const Observer& observer) {
-  const StageJob job = {graph_, stage_, weights, kernels, watched, !at_last_stage()};
+  const StageJob job = {graph_, stage_, weights, kernels, watched, !at_last_stage(), hooks_};
   // As few as need no more turns, so that the last turn leaves few threads idle.
   const auto workers = model_.make_workers(divide_up(runs_, divide_up(runs_, resources_.runners)));
   // What the workers saw is handed on in order, so that sums do not depend on their number.

@@ -24,7 +24,7 @@ struct Resources {
 class LayerRunner {
  public:
   LayerRunner(const RunnableModel& model, const LlamaGraph& graph, std::size_t runs,
-              const Resources& resources);
+              const Resources& resources, const StageHooks* hooks = nullptr);
 
   [[nodiscard]] const RunnableModel& model() const { return model_; }
   [[nodiscard]] const LlamaGraph& graph() const { return graph_; }
@@ -53,6 +53,7 @@ class LayerRunner {
   const LlamaGraph& graph_;
   std::size_t runs_;
   Resources resources_;
+  const StageHooks* hooks_;
   std::size_t slot_bytes_;
   Stash states_;
   std::size_t stage_ = 0;

@@ -10,6 +10,7 @@
 #include "calibrate/tensor_rounder.h"
 #include "core/memory.h"
 #include "core/parallel.h"
+#include "report/fields.h"
 
 namespace bitlathe {
 namespace {
@@ -120,11 +121,56 @@ void round_and_save(const SiteInputs& inputs, const Plan& plan, const NamedRound
 
 void run_pass(const Plan& plan, const NamedRoundings& tensors, const LlamaGraph& graph,
               const Calibration& calibration) {
+  visit_sites(calibration, graph, sites_of(graph, tensors), [&](const SiteInputs& inputs) {
+    round_and_save(inputs, plan, tensors, calibration);
+  });
+}
+
+void apply_note(const RoundingNote& note, PlannedTensor& tensor,
+                std::vector<std::string>& warnings) {
+  warn_of_quality(note.quality, tensor.source->name, warnings);
+  if (note.dtype == tensor.dtype) return;
+  tensor.reason = fmt::format("its inputs would overflow {}", dtype_name(tensor.dtype));
+  warnings.push_back(fmt::format(
+      "32 inputs of \"{}\" add up to {:.0f}, and for {} llama.cpp keeps that sum in f16; it is {} "
+      "instead",
+      tensor.source->name, note.largest_block_sum, dtype_name(tensor.dtype),
+      dtype_name(note.dtype)));
+  tensor.dtype = note.dtype;
+}
+
+}  // namespace
+
+void warn_of_quality(FeedbackFactor::Quality quality, std::string_view tensor,
+                     std::vector<std::string>& warnings) {
+  using enum FeedbackFactor::Quality;
+  if (quality == Full) return;
+  warnings.push_back(fmt::format("the inputs of \"{}\" are nearly dependent, so {}", tensor,
+                                 quality == Damped ? "its error feedback is damped more than usual"
+                                                   : "it is rounded without error feedback"));
+}
+
+void announce_resuming(std::size_t done, std::size_t all, const Context& context) {
+  if (done != 0)
+    report_notice(context, fmt::format("resuming: {} of {} tensors are done", done, all));
+}
+
+Record RoundingSummary::fields(const Calibration& calibration, bool measured_costs) const {
+  const TextChunks& text = calibration.text.chunks;
+  Record record = {
+      count_field("calibration_tokens", "calibration tokens", text.size() * text.front().size()),
+      count_field("calibration_passes", "", measured_costs ? 2 : 1),
+      count_field("resumed_tensors", "", resumed_tensors)};
+  append(record, coverage.fields());
+  return record;
+}
+
+void visit_sites(const Calibration& calibration, const LlamaGraph& graph, const Watched& watched,
+                 const std::function<void(const SiteInputs&)>& visit) {
   const RunnableModel& model = *calibration.model;
   const WorkFolder& work = *calibration.work;
-  const Watched watched = sites_of(graph, tensors);
   const Interval stages = watched_range(watched);
-  if (tensors.empty()) return;
+  if (stages.end == 0) return;
   LayerRunner runner(model, graph, calibration.text.chunks.size(), calibration.resources);
   start_from_saved_states(runner, stages.first, work);
 
@@ -144,32 +190,11 @@ void run_pass(const Plan& plan, const NamedRoundings& tensors, const LlamaGraph&
         gather_inputs(runner, model.load(graph, stage), watched[stage], Hessian::Form::Full);
     for (std::unique_ptr<SiteInputs>& inputs : sites) {
       release_freed_memory();
-      round_and_save(*std::exchange(inputs, nullptr), plan, tensors, calibration);
+      visit(*std::exchange(inputs, nullptr));
     }
     release_freed_memory();
   }
 }
-
-void apply_note(const RoundingNote& note, PlannedTensor& tensor,
-                std::vector<std::string>& warnings) {
-  using enum FeedbackFactor::Quality;
-  if (note.quality != Full) {
-    warnings.push_back(
-        fmt::format("the inputs of \"{}\" are nearly dependent, so {}", tensor.source->name,
-                    note.quality == Damped ? "its error feedback is damped more than usual"
-                                           : "it is rounded without error feedback"));
-  }
-  if (note.dtype == tensor.dtype) return;
-  tensor.reason = fmt::format("its inputs would overflow {}", dtype_name(tensor.dtype));
-  warnings.push_back(fmt::format(
-      "32 inputs of \"{}\" add up to {:.0f}, and for {} llama.cpp keeps that sum in f16; it is {} "
-      "instead",
-      tensor.source->name, note.largest_block_sum, dtype_name(tensor.dtype),
-      dtype_name(note.dtype)));
-  tensor.dtype = note.dtype;
-}
-
-}  // namespace
 
 std::vector<TensorRounding> roundings_of(std::span<Plan* const> plans) {
   std::set<TensorRounding> roundings;
@@ -222,10 +247,7 @@ RoundingSummary round_tensors(std::span<Plan* const> plans, const Calibration& c
       roundings_at_sites(*plans.front(), roundings_of(plans), *graph, {0, graph->stages().size()});
   NamedRoundings left = unsaved(all, work);
   const std::size_t resumed = all.size() - left.size();
-  if (resumed != 0) {
-    report_notice(calibration.model->context(),
-                  fmt::format("resuming: {} of {} tensors are done", resumed, all.size()));
-  }
+  announce_resuming(resumed, all.size(), calibration.model->context());
   if (!left.empty()) {
     share_work(watched_range(sites_of(*graph, left)));
     left = unsaved(left, work);

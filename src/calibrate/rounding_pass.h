@@ -9,6 +9,7 @@
 
 #include "calibrate/calibration.h"
 #include "engine/plan.h"
+#include "rounding/feedback_factor.h"
 
 namespace bitlathe {
 
@@ -26,6 +27,15 @@ std::vector<TensorRounding> roundings_of(std::span<Plan* const> plans);
 
 /// Here and below, `plan` gives the tensors' sources, and may have any types.
 Workload workload_for(const Plan& plan, std::span<const TensorRounding> roundings);
+
+/// Takes the text through the model, from the last saved states that serve, and shows what each
+/// watched site saw.
+void visit_sites(const Calibration& calibration, const LlamaGraph& graph, const Watched& watched,
+                 const std::function<void(const SiteInputs&)>& visit);
+
+void warn_of_quality(FeedbackFactor::Quality quality, std::string_view tensor,
+                     std::vector<std::string>& warnings);
+void announce_resuming(std::size_t done, std::size_t all, const Context& context);
 
 /// Stages, or chunks of text.
 struct Interval {
@@ -45,6 +55,8 @@ struct RoundingSummary {
   Coverage coverage;
   /// The results that were in the work folder already.
   std::size_t resumed_tensors;
+
+  [[nodiscard]] Record fields(const Calibration& calibration, bool measured_costs) const;
 };
 
 /// Afterwards the plans say where each tensor's bytes are, and a type may have changed.

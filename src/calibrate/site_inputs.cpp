@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "calibrate/sinks.h"
+#include "codecs/ranges.h"
 #include "core/fail.h"
 #include "core/parallel.h"
 #include "models/roles.h"
@@ -101,6 +102,9 @@ void SiteInputs::add(const SiteRows& seen, const std::vector<bool>& sinks) {
         largest_block_sum_ = std::max(largest_block_sum_, std::abs(total));
       }
     }
+    if (!is_finite[row]) continue;
+    const Range range = range_of(std::span(seen.values).subspan(row * columns, columns));
+    largest_input_ = std::max(largest_input_, largest_magnitude(range));
   }
   for (std::size_t matrix = 0; matrix < site_.matrices; ++matrix) {
     for (const std::uint32_t row : seen.rows_of[matrix]) {

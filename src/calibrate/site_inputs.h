@@ -63,6 +63,8 @@ class SiteInputs {
   [[nodiscard]] Coverage coverage(const std::string& weight) const;
   /// The largest magnitude of the sum of 32 neighbouring inputs.
   [[nodiscard]] float largest_block_sum() const { return largest_block_sum_; }
+  /// The largest magnitude of any finite input.
+  [[nodiscard]] float largest_input() const { return largest_input_; }
   /// Null unless it was measured.
   [[nodiscard]] const ActivationRounding* activation_rounding() const {
     return activation_rounding_ ? &*activation_rounding_ : nullptr;
@@ -89,6 +91,7 @@ class SiteInputs {
   std::vector<std::size_t> samples_;
   std::size_t skipped_ = 0;
   float largest_block_sum_ = 0;
+  float largest_input_ = 0;
   std::optional<ActivationRounding> activation_rounding_;
   std::unique_ptr<LlamaWorker> device_;
   mutable std::mutex device_mutex_;

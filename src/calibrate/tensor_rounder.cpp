@@ -18,24 +18,6 @@ namespace {
 
 constexpr std::size_t kRows = kPanelRows;
 
-/// Users' text is far more varied than a few thousand tokens of calibration, which leave most
-/// directions with less than their due. So every direction gets a large floor.
-Damping damping_for(const StoredTensor& tensor) {
-  // A tied embedding is also looked up, and there its own error counts.
-  const double typical = GgufRoles::is_token_table(tensor.name) ? 0.3 : 0.02;
-  return {.own = {0.01, 0}, .typical = typical, .unexplained = {0.5, 11}};
-}
-
-/// Appends rows [first, first + count) of the tensor as floats.
-void append_rows(const StoredTensor& tensor, std::size_t first, std::size_t count,
-                 std::vector<float>& rows) {
-  const std::size_t columns = tensor.meta.row_length();
-  std::vector<std::byte> stored;
-  read_strip(tensor, {0, first * columns, count * columns}, stored);
-  rows.resize(rows.size() + count * columns);
-  codec_of(tensor.meta.dtype()).decode(stored.data(), std::span(rows).last(count * columns));
-}
-
 /// Returns the loss.
 double encode_rows(const PlannedTensor& tensor, const Codec& codec, const FeedbackFactor* factor,
                    std::span<const float> rows, std::vector<std::byte>& encoded) {
@@ -151,6 +133,23 @@ std::vector<double> loss_ratios(const RoundingJob& job, MatrixRows matrix,
 }
 
 }  // namespace
+
+// Users' text is far more varied than a few thousand tokens of calibration, which leave most
+// directions with less than their due. So every direction gets a large floor.
+Damping damping_for(const StoredTensor& tensor) {
+  // A tied embedding is also looked up, and there its own error counts.
+  const double typical = GgufRoles::is_token_table(tensor.name) ? 0.3 : 0.02;
+  return {.own = {0.01, 0}, .typical = typical, .unexplained = {0.5, 11}};
+}
+
+void append_rows(const StoredTensor& tensor, std::size_t first, std::size_t count,
+                 std::vector<float>& rows) {
+  const std::size_t columns = tensor.meta.row_length();
+  std::vector<std::byte> stored;
+  read_strip(tensor, {0, first * columns, count * columns}, stored);
+  rows.resize(rows.size() + count * columns);
+  codec_of(tensor.meta.dtype()).decode(stored.data(), std::span(rows).last(count * columns));
+}
 
 void round_site(const SiteInputs& inputs, std::span<const RoundingJob> jobs, std::size_t workers,
                 const Context& context,

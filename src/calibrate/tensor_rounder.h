@@ -13,6 +13,12 @@
 
 namespace bitlathe {
 
+Damping damping_for(const StoredTensor& tensor);
+
+/// Appends rows [first, first + count) of the tensor as floats.
+void append_rows(const StoredTensor& tensor, std::size_t first, std::size_t count,
+                 std::vector<float>& rows);
+
 struct RoundingJob {
   const PlannedTensor* tensor;
   const Codec* codec;

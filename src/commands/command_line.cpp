@@ -37,6 +37,7 @@ CommandLine command_line(const QuantizeFileOptions& options) {
   add_text_flags(line, options);
   if (options.smooth) line.push_back({"--smooth"});
   add_flag(line, "--effort", options.effort);
+  add_flag(line, "--kv-cache", options.kv_cache);
   add_flag(line, "--split-size", options.split_size);
   add_flag(line, "--validation", options.validation.string());
   if (options.max_error) add_flag(line, "--max-error", fmt::to_string(*options.max_error));

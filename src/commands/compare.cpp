@@ -15,7 +15,9 @@
 #include "engine/strips.h"
 #include "files/io/paths.h"
 #include "files/stored/decoded.h"
+#include "files/io/json.h"
 #include "files/tensor_file/tensor_file.h"
+#include "models/compressed_tensors/experts.h"
 #include "models/open_tensors.h"
 #include "models/smoothing.h"
 #include "report/fields.h"
@@ -115,27 +117,40 @@ bool is_checkpoint(const TensorFile& file) {
 }
 
 /// A smoothed file's weights are compared with the original's as they were just before rounding.
-void match_smoothing(TensorFile& original, const TensorFile& quantized, const Context& context) {
-  if (quantized.container != Container::Gguf ||
-      (original.container != Container::Gguf && !is_checkpoint(original)))
+void match_smoothing(TensorFile& original, TensorFile& quantized, const Context& context) {
+  if (original.container != Container::Gguf && !is_checkpoint(original)) return;
+  const bool is_gguf = quantized.container == Container::Gguf;
+  if (!is_gguf &&
+      !(is_checkpoint(quantized) && quantized.metadata.contains(std::string(kSmoothedKey))))
     return;
-  const GgufModel written = read_gguf(quantized.files[0]);
+  const GgufModel written = open_language_model(quantized.files[0].string(), context);
   if (!is_marked_smoothed(written.metadata)) return;
   const GgufModel model = open_language_model(original.files[0].string(), context);
   original.tensors = SmoothedTensors(model, find_smoothing(model, written, context)).tensors;
+  quantized.tensors = written.tensors;
 }
 
-/// The original's tensors are changed to suit the other file. `outcomes` may be null.
+/// A checkpoint's experts may be fused in the original alone.
+void match_experts(TensorFile& original, const TensorFile& quantized) {
+  if (!is_checkpoint(original) || !is_checkpoint(quantized) ||
+      std::ranges::any_of(quantized.tensors, is_expert_stack))
+    return;
+  const Json config = Json::read(original.files[0].parent_path() / "config.json");
+  split_experts(config["model_type"].text_or(""), original.tensors);
+}
+
+/// The files' tensors are changed to suit each other. `outcomes` may be null.
 Report compare_pair(const CompareFilesOptions& options, TensorFile original,
-                    const std::string& name, const TensorFile& quantized,
+                    const std::string& name, TensorFile quantized,
                     std::vector<Outcome>* outcomes, const Context& context) {
-  for (const TensorFile* file : {&std::as_const(original), &quantized}) {
+  for (const TensorFile* file : {&original, &quantized}) {
     if (options.data.empty() || file->container == Container::Gguf || is_checkpoint(*file))
       continue;
     fail(ErrorCode::InvalidArgument,
          "--data runs two models, and {} holds only tensors; leave it out to compare those",
          file->files[0].string());
   }
+  match_experts(original, quantized);
   match_smoothing(original, quantized, context);
   Matching matching = match(original, quantized);
   if (matching.pairs.empty() && quantized.container == Container::Gguf && is_checkpoint(original)) {
@@ -157,16 +172,19 @@ Report compare_pair(const CompareFilesOptions& options, TensorFile original,
   std::size_t identical = 0;
   for (std::size_t i = 0; i < measures.size(); ++i) {
     const auto& [before, after] = matching.pairs[i];
-    const DType dtype = after->meta.dtype();
+    const DType dtype = stored_type(*after);
     const std::size_t bytes = stored_size(*after);
     totals.add(dtype, after->meta.numel(), bytes);
-    if (outcomes != nullptr) outcomes->push_back({*before, *after, dtype, bytes, measures[i]});
+    if (outcomes != nullptr) {
+      outcomes->push_back({*before, after->packed ? std::nullopt : std::optional(*after), dtype,
+                           bytes, measures[i]});
+    }
     tensors.rows.push_back(
-        tensor_fields(before->name, before->meta.shape(), before->meta.dtype(), dtype, bytes));
+        tensor_fields(before->name, before->meta.shape(), stored_type(*before), dtype, bytes));
     append(tensors.rows.back(), error_fields(measures[i]));
     identical += measures[i].max_error() == 0 ? 1 : 0;
     // As in the report of quantize, tensors that were copied would flatter the figure.
-    if (measures[i].max_error() != 0 || before->meta.dtype() != dtype) {
+    if (measures[i].max_error() != 0 || stored_type(*before) != dtype) {
       overall.merge(measures[i]);
     }
     if (!std::isfinite(measures[i].max_error())) {

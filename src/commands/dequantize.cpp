@@ -5,6 +5,8 @@
 #include "core/fail.h"
 #include "core/parallel.h"
 #include "files/io/paths.h"
+#include "models/compressed_tensors/checkpoint_config.h"
+#include "models/compressed_tensors/folder_files.h"
 #include "models/open_tensors.h"
 #include "outputs/tensor_file/tensor_file_output.h"
 #include "report/fields.h"
@@ -14,10 +16,20 @@ namespace {
 
 Report dequantize_tensors(const std::string& input, const std::filesystem::path& output,
                           const Context& context) {
-  require_writable(output);
+  const bool to_folder = !container_for(output);
+  if (!to_folder) require_writable(output);
+  if (to_folder) fetch_companion_files(input, context);
   const TensorFile file = open_tensors(input, context);
   refuse_to_replace(file.files, output);
-  const PlannedFiles planned = plan_dequantized(file, output);
+  PlannedFiles planned = plan_dequantized(file, to_folder ? kSafetensorsName : output);
+  if (to_folder) {
+    const std::filesystem::path source = file.files[0].parent_path() / ".";
+    planned.in_folder = true;
+    planned.files.front().finish = [source, config = CheckpointConfig(source).with_quantization(
+                                                "")](const OutputFile& weights) {
+      complete_folder(source, weights.temporary_path().parent_path(), {{"config.json", config}});
+    };
+  }
   WrittenFiles written = execute(planned, {input, output}, context);
   throw_if_cancelled(context);
   written.commit();
@@ -52,10 +64,10 @@ Report dequantize_file(const std::string& input, const std::filesystem::path& ou
         ErrorCode::InvalidArgument,
         "dequantize does not take ONNX models; `compare --data` measures one against its original");
   }
-  if (!container_for(output)) {
+  if (!container_for(output) && !names_a_folder(output)) {
     fail(ErrorCode::InvalidArgument,
          "the output's ending picks its format, and \"{}\" should end in .safetensors, .npz, .npy "
-         "or .gguf",
+         "or .gguf, or be a folder",
          output.string());
   }
   return run_command([&] { return dequantize_tensors(input, output, context); });

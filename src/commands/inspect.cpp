@@ -4,7 +4,7 @@
 #include "commands/onnx/graph_commands.h"
 #include "files/io/paths.h"
 #include "files/tensor_file/tensor_file.h"
-#include "models/open_model.h"
+#include "models/open_tensors.h"
 #include "report/fields.h"
 
 namespace bitlathe {
@@ -22,6 +22,7 @@ Report inspect_file(const std::string& input, const Context& context) {
   const std::filesystem::path path = resolve_input(input, context);
   TensorFile file = {container_of(path)};
   Table metadata{"metadata", "Metadata", {}};
+  std::vector<std::string> warnings;
   Field architecture = {"architecture", "", {}};
   if (file.container == Container::Gguf) {
     GgufModel model = read_gguf(path);
@@ -34,6 +35,11 @@ Report inspect_file(const std::string& input, const Context& context) {
     file.files = std::move(model.files);
   } else {
     file = read_tensor_file(path);
+    try {
+      unpack_checkpoint(file);
+    } catch (const Error& error) {
+      warnings.push_back(std::string("the arrays are listed as they are stored: ") + error.what());
+    }
     for (const auto& [key, value] : file.metadata) {
       constexpr std::size_t kShown = 200;
       metadata.rows.push_back(metadata_record(
@@ -47,9 +53,9 @@ Report inspect_file(const std::string& input, const Context& context) {
   Table tensors{"tensors", "Tensors", {}};
   for (const StoredTensor& tensor : file.tensors) {
     const TensorMeta& meta = tensor.meta;
-    totals.add(meta.dtype(), meta.numel(), stored_size(tensor));
+    totals.add(stored_type(tensor), meta.numel(), stored_size(tensor));
     tensors.rows.push_back({text_field("name", "tensor", tensor.name), shape_field(meta.shape()),
-                            type_field("type", "type", meta.dtype()),
+                            type_field("type", "type", stored_type(tensor)),
                             bytes_field("bytes", "size", stored_size(tensor))});
     if (!has_scales) continue;
     Field& granularity = tensors.rows.back().emplace_back(Field{"granularity", "a scale per", {}});
@@ -61,7 +67,8 @@ Report inspect_file(const std::string& input, const Context& context) {
                       count_field("weights", "weights", totals.weights()),
                       bytes_field("input_bytes", "size", total_size(file.files)),
                       bits_per_weight_field(totals.bytes(), totals.weights())},
-          .tables = {metadata, tensors, totals.table()}};
+          .tables = {metadata, tensors, totals.table()},
+.warnings = warnings};
 }
 
 }  // namespace bitlathe

@@ -8,11 +8,13 @@
 #include "core/fail.h"
 #include "core/memory.h"
 #include "core/text.h"
+#include "engine/size_allocation.h"
 #include "files/io/limits.h"
 #include "files/io/output_folder.h"
 #include "files/io/paths.h"
 #include "files/tensor_file/tensor_file.h"
-#include "outputs/gguf/size_plan.h"
+#include "models/presets.h"
+#include "outputs/gguf/gguf_plan.h"
 
 namespace bitlathe {
 namespace {
@@ -74,18 +76,20 @@ void check_outputs(const QuantizeFileOptions& options, OutputKind kind) {
       {"--lora",         !options.lora.empty(),              ToGguf},
       {"--mmproj",       !options.mmproj.empty(),            ToGguf},
       {"--imatrix",      !options.imatrix.empty(),           ToGguf},
-      {"--smooth",       options.smooth,                     ToGguf},
-      {"--calibration",  sources != 0,                       ToGguf | ToOnnx},
-      {"a second --calibration", sources > 1,                ToGguf},
-      {"--tokens",       options.tokens != 0,                ToGguf},
-      {"--context",      options.context_tokens != 0,        ToGguf},
-      {"--device",       !options.device.empty(),            ToGguf},
+      {"--smooth",       options.smooth,                     ToGguf | ToCheckpoint},
+      {"--calibration",  sources != 0,                       ToGguf | ToCheckpoint | ToOnnx},
+      {"a second --calibration", sources > 1,                ToGguf | ToCheckpoint},
+      {"--tokens",       options.tokens != 0,                ToGguf | ToCheckpoint},
+      {"--context",      options.context_tokens != 0,        ToGguf | ToCheckpoint},
+      {"--device",       !options.device.empty(),            ToGguf | ToCheckpoint},
       {"a cluster",      options.cluster.workers != 0,       ToGguf},
-      {"--effort",       !options.effort.empty(),            ToGguf},
-      {"--size",         !all_values(options.size, options.sizes).empty(), ToGguf},
+      {"--effort",       !options.effort.empty(),            ToGguf | ToCheckpoint},
+      {"--size",         !all_values(options.size, options.sizes).empty(), ToGguf | ToCheckpoint},
+      {"--kv-cache",     !options.kv_cache.empty(),          ToCheckpoint},
+      {"a second --size", all_values(options.size, options.sizes).size() > 1, ToGguf},
       {"a second --scheme", all_values(options.scheme, options.schemes).size() > 1, ToGguf},
-      {"--split-size",   !options.split_size.empty(),        ToGguf},
-      {"--max-memory",   !options.max_memory.empty(),        ToGguf},
+      {"--split-size",   !options.split_size.empty(),        ToGguf | ToCheckpoint},
+      {"--max-memory",   !options.max_memory.empty(),        ToGguf | ToCheckpoint},
   };
   constexpr std::pair<OutputKind, std::string_view> kNames[] = {
       {ToGguf, "GGUF output (language models, in a .gguf)"}, {ToTensorFile, "tensor files"}, {ToCheckpoint, "folders"},
@@ -136,7 +140,7 @@ std::vector<Rung> rungs_for(const QuantizeFileOptions& options) {
     rungs.push_back({replaced(pattern, kSchemeMark, upper_case(name)), name});
   }
   for (const std::string& size : sizes) {
-    SizeTarget::check_syntax(size);
+    parse_size(size, 0);
     rungs.push_back({replaced(pattern, kSchemeMark, replaced(size, " ", "")), "", size});
   }
   std::set<std::filesystem::path> taken;
@@ -178,9 +182,15 @@ Recipe recipe_for(const QuantizeFileOptions& options) {
          fmt::format("--effort is \"{}\", and should be default or high", options.effort));
   refuse(options.effort == "high" && !is_calibrated,
          "--effort applies to calibration; give --calibration too");
+  refuse(options.smooth && !is_calibrated && kind == ToCheckpoint,
+         "--smooth goes by the sizes of the model's activations; give --calibration too");
   refuse(
       options.smooth && !is_calibrated && options.imatrix.empty(),
       "--smooth goes by the sizes of the model's activations; give --calibration or --imatrix too");
+  refuse(!options.kv_cache.empty() && lower_case(options.kv_cache) != "fp8",
+         fmt::format("--kv-cache is \"{}\", and should be fp8", options.kv_cache));
+  refuse(!options.kv_cache.empty() && !is_calibrated,
+         "--kv-cache measures the model's keys and values; give --calibration too");
   refuse(
       options.cluster.workers != 0 && (!is_calibrated || !options.cluster.run),
       "a cluster shares the work of calibration; give `calibration` or `size`, and a way to run");
@@ -209,12 +219,14 @@ Recipe recipe_for(const QuantizeFileOptions& options) {
                    .max_error = options.max_error,
                    .is_ladder = is_ladder,
                    .smooths = options.smooth,
+.scales_kv_cache = !options.kv_cache.empty(),
                    .locates_loss = is_web_page(options.report) && !is_ladder,
                    .replaces_folder = options.force,
                    .dry_run = options.dry_run};
   if (kind != ToGguf) {
     for (const std::string& scheme : all_values(options.scheme, options.schemes))
       recipe.scheme = scheme;
+    for (const std::string& size : all_values(options.size, options.sizes)) recipe.size = size;
   } else {
     recipe.output = rungs.front().output.parent_path() / options.output.filename();
   }

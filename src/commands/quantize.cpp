@@ -42,7 +42,7 @@ Report quantize_file(const QuantizeFileOptions& options, const Context& context)
   const Recipe recipe = recipe_for(options);
   const OutputKind kind = recipe.kind;
   // Text that cannot be read shows before a long download, and in a dry run.
-  if (kind == ToGguf && recipe.calibration) check_text_files(*recipe.calibration);
+  if (kind != ToOnnx && recipe.calibration) check_text_files(*recipe.calibration);
   const auto quantize = kind == ToGguf         ? drive<GgufOutput>
                         : kind == ToTensorFile ? drive<TensorFileOutput>
                         : kind == ToCheckpoint ? drive<CheckpointOutput>

@@ -1,6 +1,7 @@
 #include "bitlathe/commands.h"
 #include "codecs/codec.h"
 #include "codecs/scaled.h"
+#include "models/compressed_tensors/folder_scheme.h"
 #include "models/presets.h"
 #include "outputs/gguf/gguf_plan.h"
 #include "outputs/tensor_file/tensor_file_output.h"
@@ -54,7 +55,12 @@ Report list_schemes() {
     onnx.rows.push_back(
         {text_field("name", "name", name), text_field("description", "description", description)});
   }
-  return {.command = "schemes", .tables = {presets, types, tensor_scheme_table(), onnx}};
+  Table folders{"folder_schemes", "Schemes, for --scheme and --override with a folder as output", {}};
+  for (const NamedFolderScheme& named : folder_schemes()) {
+    folders.rows.push_back({text_field("name", "name", named.name),
+                            text_field("description", "description", named.description)});
+  }
+  return {.command = "schemes", .tables = {presets, types, tensor_scheme_table(), onnx, folders}};
 }
 
 }  // namespace bitlathe

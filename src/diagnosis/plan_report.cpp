@@ -27,7 +27,7 @@ Record tensor_record(const PlannedTensor& tensor) {
   append(record,
          {type_field("wanted_type", "", tensor.wanted),
           text_field("scheme", "",
-                     tensor.scales ? tensor.scales->scheme.name() : dtype_name(tensor.dtype)),
+                     tensor.scales ? tensor.scales->rule.scheme.name() : dtype_name(tensor.dtype)),
           {"extra_bytes", "", extra_bytes(tensor), Unit::Bytes},
           text_field("reason", "why", tensor.reason)});
   return record;

@@ -179,7 +179,7 @@ std::vector<std::vector<ErrorMeasures>> execute(std::span<const PlanAndFiles> ou
   std::vector<std::optional<ScaledTarget>> targets(sources.size());
   for (std::size_t i = 0; i < sources.size(); ++i) {
     const PlannedTensor& tensor = *sources[i].front().tensor;
-    if (tensor.scales) targets[i].emplace(tensor);
+    if (tensor.scales) targets[i].emplace(tensor, *sources[i].front().places.front().file);
     strips.add(*tensor.source, targets[i] ? targets[i]->rows_together() : 1);
   }
   for (const auto& [plan, files] : outputs) {
@@ -188,14 +188,13 @@ std::vector<std::vector<ErrorMeasures>> execute(std::span<const PlanAndFiles> ou
       files[part]->write(0, plan->parts[part].header);
     }
   }
-  OutputFile& first_file = *outputs.front().files.front();
-  ScaledTarget::prepare(targets, first_file, context);
+  ScaledTarget::prepare(targets, context);
 
   std::vector<StripSlot> slots(pipeline_slots(context));
   const auto work = [&](const Strip& strip, std::size_t index) {
     StripSlot& slot = slots[index];
     if (const auto& target = targets[strip.tensor])
-      return slot.scaled.run(*target, strip, first_file);
+      return slot.scaled.run(*target, strip);
     const std::vector<Encoding>& encodings = sources[strip.tensor];
     const auto stored = read_strip(*encodings.front().tensor->source, strip, slot.stored);
     const std::span<Transcoder> transcoders = grown(slot.transcoders, encodings.size());

@@ -29,7 +29,7 @@ struct PlanAndFiles {
 
 /// Streams every tensor into its file, in bounded memory. A source that several plans share is read
 /// once, and encoded once for each type. Returns what each tensor of each plan lost, measured on
-/// the bytes written. A plan with scales must be the only one, and have one part.
+/// the bytes written. A plan with scales must be the only one.
 std::vector<std::vector<ErrorMeasures>> execute(std::span<const PlanAndFiles> outputs,
                                                 const Context& context);
 

@@ -14,6 +14,14 @@ std::size_t Plan::file_size() const {
   return total;
 }
 
+void warn_of_large_parts(std::size_t part_bytes, Plan& plan) {
+  const std::size_t largest = std::ranges::max(plan.parts, {}, &PlannedPart::size).size;
+  if (part_bytes == 0 || largest <= part_bytes) return;
+  plan.warnings.push_back(fmt::format(
+      "a part has {} bytes, more than --split-size, because a tensor or the metadata cannot be cut",
+      largest));
+}
+
 void warn_of_requantizing(Plan& plan) {
   const auto count = std::ranges::count_if(plan.tensors, [](const PlannedTensor& tensor) {
     return !tensor.copied() && !codec_of(tensor.source_type()).is_plain();

@@ -15,11 +15,12 @@ namespace bitlathe {
 
 /// How a tensor of a scaled type is quantized, and where its parameters go.
 struct PlannedScales {
-  Scheme scheme;
-  Parts<std::size_t> offsets = {};
-  /// Scales are rounded to this type before codes are chosen.
-  DType scale_type = DType::F32;
-  /// As compressed-tensors has signed codes: the lowest is used too, and is stored as 0.
+  ScaleRule rule;
+  /// Is given those of whole rows, or of a part of one, from scale `first` on.
+  std::function<void(const QuantizationParams&, std::size_t first, const ByteSink&)> write = {};
+  /// It needs a multiple of this many rows at a time.
+  std::size_t rows_together = 1;
+  /// Signed codes are stored with half their range added, so that the lowest is 0.
   bool excess_codes = false;
 };
 
@@ -32,7 +33,8 @@ struct PlannedTensor {
   std::string reason;
   /// Empty, or a weight for each column: once, or for each of the tensor's stacked matrices.
   std::vector<float> importance = {};
-  /// If it is set, a file that has the tensor in `dtype` already.
+  /// If it is set, a file that has the tensor in `dtype` already. Any separate scales
+  /// follow the codes as floats, and then any zero points as 32-bit integers.
   std::filesystem::path encoded = {};
   /// Its values were trained on levels that `dtype` has, and are to be given those.
   bool on_levels = false;
@@ -49,7 +51,7 @@ struct PlannedTensor {
   [[nodiscard]] DType source_type() const { return decoded_from.value_or(source->meta.dtype()); }
 };
 
-/// One file of an output. Only a split GGUF model has several.
+/// One file of an output. A split GGUF model or a sharded checkpoint has several.
 struct PlannedPart {
   /// The first bytes. Whatever neither they nor a tensor covers is zero.
   std::vector<std::byte> header;
@@ -69,6 +71,9 @@ struct Plan {
   /// Of all the parts.
   [[nodiscard]] std::size_t file_size() const;
 };
+
+/// Adds a warning if a part is larger than `part_bytes`, unless that is 0.
+void warn_of_large_parts(std::size_t part_bytes, Plan& plan);
 
 /// Adds a warning if tensors that are already quantized are to be quantized again.
 void warn_of_requantizing(Plan& plan);

@@ -17,14 +17,17 @@
 
 namespace bitlathe {
 
+/// Of each tensor, which must be finite.
+std::vector<float> largest_magnitudes(std::span<const StoredTensor> tensors,
+ const Context& context);
+
 /// What all the strips of one tensor share.
 class ScaledTarget {
  public:
-  explicit ScaledTarget(const PlannedTensor& tensor);
+  ScaledTarget(const PlannedTensor& tensor, OutputFile& output);
 
   /// Runs the first pass of those that need one, and writes the parameters that it settles.
-  static void prepare(std::span<std::optional<ScaledTarget>> targets, OutputFile& output,
-                      const Context& context);
+  static void prepare(std::span<std::optional<ScaledTarget>> targets, const Context& context);
 
   /// For Strips::add.
   [[nodiscard]] std::size_t rows_together() const { return rows_together_; }
@@ -32,14 +35,15 @@ class ScaledTarget {
  private:
   friend class ScaledTranscoder;
 
-  [[nodiscard]] const Scheme& scheme() const { return tensor_.scales->scheme; }
-  /// Makes the parameters what the output can store, and writes them.
-  void settle(QuantizationParams& params, std::size_t first, OutputFile& output) const;
+  void write(const QuantizationParams& params, std::size_t first) const;
+  /// Those of scales [first, end), from the file of a tensor that is encoded already.
+  [[nodiscard]] QuantizationParams read_params(std::size_t first, std::size_t end) const;
 
   const PlannedTensor& tensor_;
+  OutputFile& output_;
+  ScaleRule rule_;
   StoredTensor values_;
   ScaleLayout layout_;
-  ScaleChooser chooser_;
   std::size_t rows_together_ = 1;
   /// Set if strips share scales, and filled by the first pass.
   std::optional<QuantizationParams> shared_;
@@ -48,7 +52,7 @@ class ScaledTarget {
 /// One strip on its way from the input to the output.
 class ScaledTranscoder {
  public:
-  void run(const ScaledTarget& target, const Strip& strip, OutputFile& output);
+  void run(const ScaledTarget& target, const Strip& strip);
   [[nodiscard]] const ErrorMeasures& measures() const { return measures_; }
 
  private:

@@ -6,6 +6,9 @@
 
 #include "core/sizes.h"
 
+#include "core/fail.h"
+#include "core/memory.h"
+
 namespace bitlathe {
 namespace {
 
@@ -74,6 +77,28 @@ void spend_the_rest(Items items, std::size_t budget, std::vector<std::size_t>& c
 }
 
 }  // namespace
+
+std::size_t count_weights(std::span<const StoredTensor> tensors) {
+  std::size_t weights = 0;
+  for (const StoredTensor& tensor : tensors) weights += tensor.meta.numel();
+  return weights;
+}
+
+std::size_t parse_size(std::string_view size, std::size_t weights) {
+  const Quantity quantity = parse_quantity(size, "the size");
+  if (quantity.unit != "bpw") return parse_bytes(size, "the size");
+  return static_cast<std::size_t>(
+      std::min(quantity.number * static_cast<double>(weights) / 8, 0x1p60));
+}
+
+void require_size(std::string_view size, std::size_t smallest, std::size_t weights) {
+  if (smallest <= parse_size(size, weights)) return;
+  fail(ErrorCode::OutOfRange,
+       "this model cannot be made as small as {}; the smallest possible size is {} ({} bytes, "
+       "{:.3f}bpw)",
+       size, megabytes(smallest), smallest,
+       8 * static_cast<double>(smallest) / static_cast<double>(weights) + 0.0005);
+}
 
 std::vector<std::size_t> choose_within(Items items, std::size_t budget) {
   std::size_t least = 0;

@@ -3,9 +3,18 @@
 
 #include <cstddef>
 #include <span>
+#include <string_view>
 #include <vector>
 
+#include "files/stored/stored_tensor.h"
+
 namespace bitlathe {
+
+std::size_t count_weights(std::span<const StoredTensor> tensors);
+/// `size` is in bytes ("90MB") or in bits for each of so many weights ("4.2bpw").
+std::size_t parse_size(std::string_view size, std::size_t weights);
+/// Throws if `size` is less than the `smallest` bytes that the model can take.
+void require_size(std::string_view size, std::size_t smallest, std::size_t weights);
 
 struct SizedOption {
   std::size_t bytes;

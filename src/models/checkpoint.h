@@ -17,6 +17,8 @@ struct CheckpointRequest {
   std::function<void()> fetch_weights = {};
   /// Folders of PEFT adapters to merge, in order, after any that lies beside the checkpoint.
   std::vector<std::filesystem::path> adapters = {};
+  /// If there are any, they stand in for the folder's own.
+  std::vector<StoredTensor> tensors = {};
 };
 
 /// Tensors stay in the checkpoint's files until they are read. All warnings are the text model's.

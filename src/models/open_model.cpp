@@ -47,6 +47,11 @@ constexpr std::string_view kDescriptionFiles[] = {
     "additional_chat_templates/*.jinja",
 };
 
+/// What else a copy of a checkpoint should have.
+constexpr std::string_view kCompanionFiles[] = {
+    "*.json",   "*.txt",   "*.md",        "*.py",     "*.jinja", "*.model",
+    "*.tiktoken", "LICENSE*", "NOTICE*", "USE_POLICY*", "[0-9]_*/*.safetensors"};
+
 /// One folder of a repository on the Hub.
 class HubFolder {
  public:
@@ -66,6 +71,8 @@ class HubFolder {
            address_.repository);
     }
   }
+
+  void fetch_companions() { fetch({std::begin(kCompanionFiles), std::end(kCompanionFiles)}); }
 
   /// After the description. A pickle comes only so that it can be refused by name.
   void fetch_adapter() {
@@ -224,6 +231,11 @@ fs::path resolve_input(std::string_view input, const Context& context) {
   folder.fetch_description();
   folder.fetch_weights();
   return folder.path();
+}
+
+void fetch_companion_files(std::string_view input, const Context& context) {
+  if (const std::optional<HubAddress> address = HubAddress::parse(input))
+    HubFolder(*address, context).fetch_companions();
 }
 
 LanguageModel open_language_model(std::string_view input, const ConversionOptions& options,

@@ -16,6 +16,9 @@ namespace bitlathe {
 /// the folder of the checkpoint in the Hub's cache, after fetching what is missing there.
 std::filesystem::path resolve_input(std::string_view input, const Context& context);
 
+/// For a checkpoint on the Hub: also its licence, its code, and other files that are not weights.
+void fetch_companion_files(std::string_view input, const Context& context);
+
 /// What may be asked of a checkpoint, and not of a GGUF file.
 struct ConversionOptions {
   /// PEFT adapters to merge, in order: each a folder, a file in it, or an hf:// address.

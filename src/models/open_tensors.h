@@ -5,11 +5,10 @@
 
 namespace bitlathe {
 
+/// In a compressed-tensors checkpoint, makes each weight's codes and scales one view of its values.
+void unpack_checkpoint(TensorFile& file);
+
 /// The tensors of what a user names as INPUT, for reading their values.
-inline TensorFile open_tensors(std::string_view input, const Context& context) {
-  TensorFile file = read_tensor_file(resolve_input(input, context));
-  refuse_foreign_codes(file);
-  return file;
-}
+TensorFile open_tensors(std::string_view input, const Context& context);
 
 }  // namespace bitlathe

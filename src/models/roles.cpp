@@ -110,6 +110,16 @@ constexpr auto kLinearModules = std::to_array<std::string_view>({
     "query", "key", "value", "dense", "query_key_value", "dense_h_to_4h", "dense_4h_to_h", "c_attn",
     "c_fc", "fc_in", "fc_out", "fc1", "fc2", "lin1", "lin2", "linear_1", "linear_2", "q", "k", "v",
     "o", "qkv", "Wqkv", "Wi", "Wo", "wi", "wi_0", "wi_1", "wo", "w1", "w2", "w3",
+    "in_proj_qkv", "in_proj_z", "kv_a_proj_with_mqa",
+});
+constexpr auto kTowerWords = std::to_array<std::string_view>({
+    "vision", "visual", "audio", "speech", "image", "projector.", "projection.", "connector", "mtp",
+});
+/// Each is joined with the second of its pair.
+constexpr auto kFusedModules = std::to_array<std::pair<std::string_view, std::string_view>>({
+    {"k_proj", "q_proj"}, {"v_proj", "q_proj"}, {"key", "query"}, {"value", "query"},
+    {"up_proj", "gate_proj"}, {"w3", "w1"}, {"in_proj_z", "in_proj_qkv"}, {"in_proj_a", "in_proj_b"},
+    {"kv_a_proj_with_mqa", "q_a_proj"},
 });
 // clang-format on
 
@@ -215,12 +225,38 @@ ModuleKind module_kind(std::string_view module) {
   const std::vector<std::string_view> parts = split(module, '.');
   const auto has = [&](std::string_view part) { return std::ranges::count(parts, part) != 0; };
   if (parts.size() < 2 || LayeredName(module).number.empty()) return ModuleKind::OutsideLayers;
-  if (has("experts")) return ModuleKind::Expert;
-  if (has("mixer") || has("mamba")) return ModuleKind::StateSpace;
   const std::string_view name = parts.back();
+  if (parts.size() > 3 && parts.end()[-3] == "experts" && parse_number<unsigned>(parts.end()[-2]))
+    return ModuleKind::Expert;
+  const bool is_state_space =
+      has("mamba") || (has("mixer") && holds_any_part(name, "^in_proj ^out_proj ^x_proj ^dt_proj"));
+  if (is_state_space || has("router") || has("indexer") || name == "gate" || name == "eh_proj")
+    return ModuleKind::Sensitive;
+  if (has("experts")) return ModuleKind::Unknown;
   const bool is_linear = name.ends_with("_proj") || name.ends_with("_lin") ||
                          std::ranges::count(kLinearModules, name) != 0;
   return is_linear ? ModuleKind::Linear : ModuleKind::Unknown;
+}
+
+std::string_view tower_word(std::string_view module) {
+  const auto word =
+      std::ranges::find_if(kTowerWords, [&](std::string_view it) { return contains(module, it); });
+  return word != kTowerWords.end() ? *word : "";
+}
+
+std::string fused_module(std::string_view module) {
+  const std::size_t start = module.rfind('.') + 1;
+  for (const auto& [name, first] : kFusedModules) {
+    if (module.substr(start) == name) return std::string(module.substr(0, start)).append(first);
+  }
+  return std::string(module);
+}
+
+bool may_be_tied(std::string_view module) { return holds_any_part(module, "emb wte shared lm_head decoder"); }
+
+std::optional<std::string_view> attention_of(std::string_view module) {
+  if (!module.ends_with(".q_proj") && !module.ends_with(".qkv_proj")) return std::nullopt;
+  return module.substr(0, module.rfind('.'));
 }
 
 std::string_view within_base_model(std::string_view module, std::string_view model_type) {

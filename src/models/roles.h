@@ -79,8 +79,9 @@ class GgufRoles {
 enum class ModuleKind {
   Linear,
   Expert,
-  /// Part of a state-space layer, which reads the weight without calling the module.
-  StateSpace,
+  /// One that must stay float: a router, or part of a state-space layer, whose weight is read
+  /// without a call to the module.
+  Sensitive,
   OutsideLayers,
   Unknown,
 };
@@ -88,6 +89,15 @@ enum class ModuleKind {
 /// The module whose weight this is: "model.norm" for "model.norm.weight". Empty for other tensors.
 std::optional<std::string_view> module_of_weight(std::string_view name);
 ModuleKind module_kind(std::string_view module);
+/// The word in its name that puts it in a vision or audio tower, or in a layer that drafts tokens.
+/// Empty if there is none.
+std::string_view tower_word(std::string_view module);
+/// The same for modules that vLLM joins into one matrix, and otherwise the module's own name.
+std::string fused_module(std::string_view module);
+/// Whether it may be the table of tokens or the output layer, which are often one tensor.
+bool may_be_tied(std::string_view module);
+/// For a projection of queries, the attention that it belongs to.
+std::optional<std::string_view> attention_of(std::string_view module);
 /// The module's name within the base model, whose own name depends on the class that loads it.
 std::string_view within_base_model(std::string_view module, std::string_view model_type);
 

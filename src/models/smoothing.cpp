@@ -16,7 +16,6 @@
 namespace bitlathe {
 namespace {
 
-constexpr std::string_view kSmoothedKey = "quantize.smoothed";
 // Larger factors would push the small values of f16 makers out of its range.
 constexpr double kLargestExponent = 5;
 // Rows are read about this many values at a time.
@@ -113,13 +112,17 @@ std::vector<double> maker_squares(std::span<const StoredTensor* const> makers,
 
 bool can_smooth(const GgufModel& model) { return !Folds(model).all.empty(); }
 
-void mark_smoothed(GgufModel& model) {
+void require_smoothable(const GgufModel& model) {
   if (!can_smooth(model)) {
     fail(ErrorCode::Unsupported,
          "--smooth knows no exact way to rescale the channels of this {} model; it takes the "
          "text generators that bitlathe converts, in f16, bf16 or f32, so leave it out",
          model.metadata.text("general.architecture").value_or("unnamed"));
   }
+}
+
+void mark_smoothed(GgufModel& model) {
+  require_smoothable(model);
   model.metadata.set_flag(kSmoothedKey, true);
 }
 
@@ -175,8 +178,8 @@ SmoothingExponents find_smoothing(const GgufModel& model, const GgufModel& writt
   return exponents;
 }
 
-SmoothedTensors::SmoothedTensors(const GgufModel& model, const SmoothingExponents& exponents)
-    : tensors(model.tensors), column_factors(tensors.size()) {
+SmoothedTensors::SmoothedTensors(const GgufModel& model, SmoothingExponents chosen)
+    : exponents(std::move(chosen)), tensors(model.tensors), column_factors(tensors.size()) {
   for (const Fold& fold : Folds(model).all) {
     const auto own = std::span(exponents).subspan(fold.first_channel, fold.channels);
     const std::size_t unchanged = static_cast<std::size_t>(std::ranges::count(own, 0));

@@ -17,10 +17,14 @@
 
 namespace bitlathe {
 
+/// In the metadata of a smoothed file, be it GGUF or safetensors.
+inline constexpr std::string_view kSmoothedKey = "quantize.smoothed";
+
 /// For each channel that can be scaled, in the order of the tensors: it is divided by 2 to this.
 using SmoothingExponents = std::vector<std::int8_t>;
 
 bool can_smooth(const GgufModel& model);
+void require_smoothable(const GgufModel& model);
 /// Records it in the metadata. Throws if no channel can be scaled.
 void mark_smoothed(GgufModel& model);
 bool is_marked_smoothed(const GgufMetadata& metadata);
@@ -35,10 +39,11 @@ SmoothingExponents choose_smoothing(const GgufModel& model, const InputSquares& 
 SmoothingExponents find_smoothing(const GgufModel& model, const GgufModel& written,
                                   const Context& context);
 
-/// Both vectors are in the order of the model's tensors.
+/// The last two vectors are in the order of the model's tensors.
 struct SmoothedTensors {
-  SmoothedTensors(const GgufModel& model, const SmoothingExponents& exponents);
+  SmoothedTensors(const GgufModel& model, SmoothingExponents chosen);
 
+  SmoothingExponents exponents;
   std::vector<StoredTensor> tensors;
   /// What each column was multiplied by. Empty where none was.
   std::vector<std::vector<float>> column_factors;

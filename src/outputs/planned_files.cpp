@@ -1,9 +1,12 @@
 #include "outputs/planned_files.h"
 
+#include <array>
+
 #include "core/fail.h"
 #include "diagnosis/plan_report.h"
 #include "engine/execute.h"
 #include "files/tensor_file/tensor_file.h"
+#include "models/checkpoint.h"
 #include "report/fields.h"
 #include "report/several_files.h"
 
@@ -11,6 +14,7 @@ namespace bitlathe {
 namespace {
 
 std::vector<GgufModel> read_back(const WrittenFiles& written, std::size_t count) {
+  if (written.folder) return {read_checkpoint(written.folder->path()).text};
   std::vector<GgufModel> models;
   for (std::size_t i = 0; i < count; ++i) {
     std::vector<std::filesystem::path> paths;
@@ -22,7 +26,7 @@ std::vector<GgufModel> read_back(const WrittenFiles& written, std::size_t count)
 
 std::vector<Outcome> first_outcomes(const PlannedFiles& planned, const WrittenFiles& written,
                                     OutputKind kind) {
-  // A checkpoint's packed tensors cannot be read back.
+  // A checkpoint's codes have no scales attached, so they are not read back.
   std::vector<StoredTensor> tensors;
   if (kind == ToGguf) tensors = read_back(written, 1).front().tensors;
   if (kind == ToTensorFile)
@@ -52,8 +56,14 @@ void list_texts(std::span<const std::string> texts, Report& report) {
 std::vector<std::filesystem::path> PlannedFile::paths() const {
   std::vector<std::filesystem::path> all(plan.parts.size(), path);
   for (std::size_t i = 0; i < all.size() && (is_numbered || all.size() > 1); ++i)
-    all[i] = gguf_part_path(path, i, all.size());
+    all[i] = path == kSafetensorsName ? safetensors_shard_path(i, all.size())
+                                      : gguf_part_path(path, i, all.size());
   return all;
+}
+
+void PlannedFiles::keep_alive(std::shared_ptr<const void> source) {
+  sources = std::make_shared<std::array<std::shared_ptr<const void>, 2>>(
+      std::array{sources, std::move(source)});
 }
 
 void WrittenFiles::commit() {
@@ -95,6 +105,11 @@ WrittenFiles execute(const PlannedFiles& planned, const Recipe& recipe, const Co
   for (std::size_t i = 0; i < outputs.size(); ++i) {
     if (planned.files[i].finish) planned.files[i].finish(written.files[i].front());
   }
+  // Within the folder, which is still out of sight, so that it can be read back whole.
+  if (written.folder) {
+    for (OutputFile& part : written.files.front()) part.commit();
+    written.files.clear();
+  }
   return written;
 }
 
@@ -106,7 +121,7 @@ Report report_on(const PlannedFiles& planned, const WrittenFiles& written, const
     std::optional<std::span<const ErrorMeasures>> measures;
     if (!recipe.dry_run) measures = written.measures[i];
     reports[i] =
-        report_plan(recipe.input, file.paths().front(), file.plan, planned.input_bytes, measures);
+        report_plan(recipe.input, planned.in_folder ? recipe.output : file.paths().front(), file.plan, planned.input_bytes, measures);
     if (recipe.part_bytes != 0 || file.is_numbered)
       reports[i].summary.push_back(count_field("parts", "parts", file.plan.parts.size()));
     append(reports[i].summary, planned.fields);
@@ -125,7 +140,7 @@ Report report_on(const PlannedFiles& planned, const WrittenFiles& written, const
   Report report = recipe.is_ladder ? merge_reports(reports) : std::move(reports.front());
   list_other_files(std::span(planned.files).subspan(reports.size()), report);
   if (planned.evaluate) list_texts(recipe.calibration->data, report);
-  const bool has_size = !recipe.rungs.empty() && !recipe.rungs.front().size.empty();
+  const bool has_size = !(recipe.rungs.empty() ? recipe.size : recipe.rungs.front().size).empty();
   if (recipe.locates_loss)
     diagnose(outcomes, has_size ? Advice::Size : Advice::Overrides, context, report);
   return report;

@@ -7,7 +7,7 @@
 #include <memory>
 #include <vector>
 
-#include "calibrate/work_folder.h"
+#include "calibrate/calibration.h"
 #include "diagnosis/outcomes.h"
 #include "engine/plan.h"
 #include "files/gguf/gguf.h"
@@ -45,8 +45,11 @@ struct PlannedFiles {
 
   // Only after calibration.
   std::shared_ptr<WorkFolder> work = {};
-  /// Runs the rungs' models, and gives the figures of each. Only a single one has outcomes.
-  std::function<std::vector<Record>(std::span<const GgufModel>, std::span<Outcome>)> evaluate = {};
+  /// Only a single rung has outcomes.
+  Evaluator evaluate = {};
+
+  /// Adds to `sources`.
+  void keep_alive(std::shared_ptr<const void> source);
 };
 
 /// Complete, but not yet in place. After a dry run it is empty.

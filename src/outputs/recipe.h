@@ -46,6 +46,8 @@ struct Recipe {
   OutputKind kind = ToTensorFile;
   /// Outside GGUF. Empty for the output's default. Each output has its own names.
   std::string scheme = {};
+  /// For a folder, in place of the scheme.
+  std::string size = {};
   std::optional<Granularity> granularity = {};
   Overrides overrides = Overrides({});
 
@@ -68,6 +70,7 @@ struct Recipe {
   /// The report then has a row for each rung, even if there is only one.
   bool is_ladder = false;
   bool smooths = false;
+  bool scales_kv_cache = false;
   bool locates_loss = false;
   bool replaces_folder = false;
   bool dry_run = false;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
 #include <vector>
 
 #include "rounding/hessian_access.h"
@@ -59,6 +60,10 @@ class FeedbackFactor {
   [[nodiscard]] std::size_t size() const { return columns_.size(); }
   /// The column that is taken j-th. Rows and columns of U are in this order.
   [[nodiscard]] std::size_t column(std::size_t j) const { return columns_[j]; }
+  /// For a matrix that has the Hessian's column i as its column `columns[i]`.
+  void rename_columns(std::span<const std::size_t> columns) {
+    for (std::size_t& column : columns_) column = columns[column];
+  }
   /// The Hessian's band that position j is in. Columns move only within their band.
   [[nodiscard]] Band band(std::size_t j) const { return bands_[j / bands_.front().size]; }
   /// Both are in one band, whose rows are its size apart.

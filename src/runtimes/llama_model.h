@@ -99,6 +99,16 @@ enum class Kernels {
   Fast,
 };
 
+/// What a run does beyond llama.cpp's own operations. Several threads may call each function, and
+/// none may throw.
+struct StageHooks {
+  using Rounder = std::function<void(std::span<float> rows, std::size_t columns)>;
+  /// By weight: changes what it multiplies.
+  std::map<std::string, Rounder> input_rounders = {};
+  /// Is shown what attention stores, in a cache named "cache_k_l3" or "cache_v_l3".
+  std::function<void(std::string_view cache, std::span<const float> values)> see_cached = {};
+};
+
 struct StageJob {
   const LlamaGraph& graph;
   std::size_t stage;
@@ -108,6 +118,7 @@ struct StageJob {
   std::span<const std::size_t> watched = {};
   /// If not, the stage is computed only as far as the last watched site.
   bool wants_state = true;
+  const StageHooks* hooks = nullptr;
 };
 
 struct StageResult {

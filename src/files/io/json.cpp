@@ -301,20 +301,22 @@ std::string Json::shown() const {
   return "an object";
 }
 
-std::string Json::dump() const {
+std::string Json::dump(NonFinite non_finite) const {
   std::vector<std::string> inner;
   if (is_array()) {
-    for (const Json& item : items()) inner.push_back(item.dump());
+    for (const Json& item : items()) inner.push_back(item.dump(non_finite));
     return fmt::format("[{}]", fmt::join(inner, ", "));
   }
   if (is_object()) {
     for (const auto& [key, value] : members())
-      inner.push_back(fmt::format("{}: {}", json_quoted(key), value.dump()));
+      inner.push_back(fmt::format("{}: {}", json_quoted(key), value.dump(non_finite)));
     return fmt::format("{{{}}}", fmt::join(inner, ", "));
   }
   if (is_text()) return json_quoted(text());
-  const bool is_null = !*this || (node().kind == Kind::Real && !std::isfinite(any_number()));
-  return is_null ? "null" : shown();
+  if (!*this) return "null";
+  if (node().kind != Kind::Real || std::isfinite(any_number())) return shown();
+  if (non_finite == NonFinite::Null) return "null";
+  return std::isnan(any_number()) ? "NaN" : any_number() < 0 ? "-Infinity" : "Infinity";
 }
 
 std::string Json::place() const {

@@ -57,8 +57,10 @@ class Json {
   [[nodiscard]] double number_or(double otherwise) const { return *this ? number() : otherwise; }
   [[nodiscard]] bool flag_or(bool otherwise) const { return *this ? flag() : otherwise; }
 
+  /// NaN and infinity are written as null, or by name as Python does.
+  enum class NonFinite : std::uint8_t { Null, Named };
   /// As JSON on one line, spaced as Python writes it.
-  [[nodiscard]] std::string dump() const;
+  [[nodiscard]] std::string dump(NonFinite non_finite = NonFinite::Null) const;
   /// `FILE: "KEY"`, or the file alone for the top of a document.
   [[nodiscard]] std::string place() const;
   /// Throws `FILE: "KEY" is VALUE; ADVICE`.

@@ -191,6 +191,10 @@ std::vector<std::string> safetensors_shard_names(const fs::path& index) {
   return shard_names(index, Json::read(index)["weight_map"]);
 }
 
+std::filesystem::path safetensors_shard_path(std::size_t shard, std::size_t shards) {
+  return fmt::format("model-{:05}-of-{:05}.safetensors", shard + 1, shards);
+}
+
 FileLayout lay_out_safetensors(const SafetensorsMetadata& metadata,
                                std::span<const StoredTensor> tensors) {
   std::vector<std::string> members;

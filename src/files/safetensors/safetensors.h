@@ -36,6 +36,9 @@ SafetensorsModel read_safetensors(std::span<const std::byte> bytes);
 /// The files that an index names, sorted. None is absolute or leads out of the index's folder.
 std::vector<std::string> safetensors_shard_names(const std::filesystem::path& index);
 
+/// "model-00002-of-00003.safetensors" for shard 1 of 3.
+std::filesystem::path safetensors_shard_path(std::size_t shard, std::size_t shards);
+
 /// Uses the tensors' names and metas alone. Wider types lie first, so that all are aligned.
 FileLayout lay_out_safetensors(const SafetensorsMetadata& metadata,
                                std::span<const StoredTensor> tensors);

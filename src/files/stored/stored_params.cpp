@@ -1,5 +1,7 @@
 #include "files/stored/stored_params.h"
 
+#include <cmath>
+
 #include <algorithm>
 #include <cmath>
 #include <vector>
@@ -103,7 +105,15 @@ void write_params(DType dtype, const QuantizationParams& params, std::size_t fir
   if (first == 0) write(ScaleDivisor, std::vector{params.scale_divisor}, 0);
 }
 
+DType stored_type(const StoredTensor& tensor) {
+  return tensor.packed ? tensor.packed->dtype : tensor.meta.dtype();
+}
+
 std::size_t stored_size(const StoredTensor& tensor) {
+  if (tensor.packed) {
+    return static_cast<std::size_t>(
+        std::llround(tensor.packed->bytes_per_value * static_cast<double>(tensor.meta.numel())));
+  }
   return tensor.meta.byte_size() + (tensor.params ? tensor.params->byte_size() : 0);
 }
 

@@ -11,6 +11,7 @@
 
 #include "bitlathe/scheme.h"
 #include "files/stored/stored_tensor.h"
+#include "rounding/scale_rule.h"
 
 namespace bitlathe {
 
@@ -37,6 +38,16 @@ struct StoredParams {
   [[nodiscard]] std::size_t byte_size() const;
 };
 
+/// How a quantized checkpoint holds a weight.
+struct PackedForm {
+  /// Ours that is most like its codes.
+  DType dtype;
+  /// With its scales and all else that belongs to it.
+  double bytes_per_value;
+  /// How the checkpoint's runtime rounds what the weight multiplies, if it does.
+  std::optional<ScaleRule> inputs;
+};
+
 using ByteSink = std::function<void(std::size_t offset, std::span<const std::byte> bytes)>;
 
 /// Writes `params` as those from scale `first` on, to parts that start at `offsets`.
@@ -45,5 +56,6 @@ void write_params(DType dtype, const QuantizationParams& params, std::size_t fir
 
 /// The bytes of a tensor and its parameters.
 std::size_t stored_size(const StoredTensor& tensor);
+DType stored_type(const StoredTensor& tensor);
 
 }  // namespace bitlathe

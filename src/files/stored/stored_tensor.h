@@ -11,6 +11,7 @@
 
 namespace bitlathe {
 
+struct PackedForm;
 struct StoredParams;
 
 /// A tensor whose bytes stay where they are until they are asked for, a range at a time.
@@ -26,6 +27,8 @@ struct StoredTensor {
   std::size_t rows_per_read = 1;
   /// For scaled codes. They stay in the file too, so `meta` is without them.
   std::shared_ptr<const StoredParams> params = nullptr;
+  /// For values that are decoded from a quantized checkpoint, and for views of those.
+  std::shared_ptr<const PackedForm> packed = nullptr;
 };
 
 /// Reads a tensor that lies in one piece from byte `start` of `file`.

@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 #include <optional>
 #include <set>
@@ -13,6 +14,7 @@
 #include "core/fail.h"
 #include "core/sizes.h"
 #include "files/stored/decoded.h"
+#include "files/stored/stored_params.h"
 #include "models/sources/patches.h"
 
 namespace bitlathe {
@@ -60,7 +62,10 @@ class WeightUnpacker {
  public:
   WeightUnpacker(const SourceFormat& format, std::vector<StoredTensor> tensors) : format_(format) {
     for (StoredTensor& tensor : tensors) {
-      if (serves_activations(tensor.name)) continue;
+      if (serves_activations(tensor.name)) {
+        activation_scales_.emplace(tensor.name, tensor);
+        continue;
+      }
       names_.push_back(tensor.name);
       left_.emplace(names_.back(), std::move(tensor));
     }
@@ -92,7 +97,9 @@ class WeightUnpacker {
 
   std::optional<StoredTensor> take(const std::string& name) {
     auto found = left_.extract(name);
-    return found.empty() ? std::nullopt : std::optional(std::move(found.mapped()));
+    if (found.empty()) return std::nullopt;
+    taken_bytes_ += found.mapped().meta.byte_size();
+    return std::move(found.mapped());
   }
 
   StoredTensor take_needed(const std::string& name) {
@@ -125,12 +132,47 @@ class WeightUnpacker {
       if (format_.may_be_uncompressed) drop_unapplied_scales(weight);
       return std::nullopt;
     }
+    taken_bytes_ = 0;
     std::optional<StoredTensor> scales = take_scales(weight);
     if (!scales) return std::nullopt;
-    StoredTensor values = dequantized(describe(weight, take_needed(name), *scales));
+    const ScaledWeight described = describe(weight, take_needed(name), *scales);
+    StoredTensor values = dequantized(described);
     values.name = weight;
+    values.packed = std::make_shared<PackedForm>(
+        nearest_type(described),
+        static_cast<double>(taken_bytes_) / static_cast<double>(values.meta.numel()),
+        input_rule(weight, described));
     refuse_unknown_parts(weight);
     return values;
+  }
+
+  static DType nearest_type(const ScaledWeight& weight) {
+    if (weight.code_type == DType::Fp4E2M1) return weight.global_scale ? DType::NVFP4 : DType::MXFP4;
+    if (is_fp8(weight.code_type)) return weight.code_type;
+    return weight.fields.bits <= 4 ? DType::QInt4 : DType::QInt8;
+  }
+
+  [[nodiscard]] std::optional<ScaleRule> input_rule(const std::string& name,
+                                                    const ScaledWeight& weight) const {
+    const bool packs_words = weight.code_type == DType::QUInt8;
+    const bool is_float = !packs_words && weight.code_type != DType::QInt8;
+    const bool in_blocks = weight.block.rows > 1 && std::ranges::count(format_.blocks, weight.block.columns, &ScaleBlock::columns) != 0;
+    const auto inputs = std::ranges::find_if(format_.inputs, [&](const SourceFormat::Inputs& it) {
+      return it.has_float_weights == is_float && it.packs_words == packs_words &&
+             (it.weight_bits == weight.fields.bits || weight.code_type == DType::QInt8) &&
+             it.in_blocks == in_blocks;
+    });
+    if (inputs == format_.inputs.end()) return std::nullopt;
+    ScaleRule rule = inputs->rule;
+    if (!inputs->is_static) return rule;
+    const bool has_divisor = rule.scheme.dtype == DType::NVFP4;
+    const auto stored = activation_scales_.find(without_ending(name, "weight") +
+                                                (has_divisor ? "input_global_scale" : "input_scale"));
+    if (stored == activation_scales_.end() || stored->second.meta.numel() != 1) return std::nullopt;
+    const float scale = floats_of(as_f32(stored->second), 0, 1).front();
+    const float top = rule.scheme.dtype == DType::QInt8 ? 127.5F : 448;
+    rule.largest = has_divisor ? top * 6 / scale : top * scale;
+    return std::isfinite(rule.largest) && rule.largest > 0 ? std::optional(rule) : std::nullopt;
   }
 
   void drop_unapplied_scales(const std::string& weight) {
@@ -349,6 +391,9 @@ class WeightUnpacker {
   const SourceFormat& format_;
   std::vector<std::string> names_;
   std::map<std::string, StoredTensor> left_;
+  std::map<std::string, StoredTensor> activation_scales_;
+  /// Of the weight at hand.
+  std::size_t taken_bytes_ = 0;
   /// For the warning.
   std::set<std::string> kinds_;
   bool found_uncompressed_ = false;

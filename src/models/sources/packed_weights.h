@@ -10,7 +10,7 @@
 namespace bitlathe {
 
 /// Each weight becomes an F32 view under its usual name. Scales for activations and the KV cache
-/// are dropped.
+/// are no longer listed.
 ///
 /// MXFP4 that is stored as NAME_blocks and NAME_scales keeps its codes: it becomes NAME.weight, in
 /// GGUF's blocks. Like any other .weight, and unlike a float NAME, it has a row for each output.

@@ -68,6 +68,33 @@ void read_weight_scheme(const Json& weights, SourceFormat& format) {
   if (weights["block_structure"]) format.blocks.push_back(read_block(weights["block_structure"]));
 }
 
+/// Other kinds of input are left in float.
+void read_input_scheme(const Json& group, std::string_view layout, SourceFormat& format) {
+  const Json weights = group["weights"];
+  const Json inputs = group["input_activations"];
+  const bool is_float = inputs["type"].text_or("int") == "float";
+  const double bits = inputs["num_bits"].number_or(8);
+  const std::string_view strategy = inputs["strategy"].text_or("tensor");
+  ScaleRule rule;
+  if (bits == 4 && is_float) {
+    rule.scheme = {strategy == "tensor_group" ? DType::NVFP4 : DType::MXFP4};
+  } else if (bits == 8) {
+    rule.scheme.dtype = is_float ? DType::Fp8E4M3 : DType::QInt8;
+    if (strategy == "token") rule.scheme.granularity = Granularity::per_channel();
+    if (strategy == "group")
+      rule.scheme.granularity = Granularity::per_group(inputs["group_size"].count(1, kLargestSize));
+    if (!is_float && !inputs["symmetric"].flag_or(true)) rule.scheme.mapping = Mapping::Affine;
+    rule.uses_lowest_code = !is_float && rule.scheme.mapping == Mapping::Symmetric;
+  } else {
+    return;
+  }
+  const bool is_dynamic = inputs["dynamic"].is_flag() && inputs["dynamic"].flag();
+  format.inputs.push_back({weights["type"].text_or("int") == "float",
+                           weights["num_bits"] ? static_cast<int>(weights["num_bits"].count(1, 8)) : 8,
+                           layout == "pack-quantized", weights["strategy"].text_or("") == "block",
+                           rule, !is_dynamic});
+}
+
 void read_compressed_tensors(const Json& settings, SourceFormat& format) {
   require_compressed_format(settings["format"]);
   require_readable(settings["sparsity_config"]["format"], {"dense"});
@@ -75,7 +102,10 @@ void read_compressed_tensors(const Json& settings, SourceFormat& format) {
   require_unused(settings["moe_sparsity_config"], "the pruning of experts");
   for (const auto& [name, group] : settings["config_groups"].members()) {
     require_compressed_format(group["format"]);
-    if (group["weights"]) read_weight_scheme(group["weights"], format);
+    if (!group["weights"]) continue;
+    read_weight_scheme(group["weights"], format);
+    if (group["input_activations"])
+      read_input_scheme(group, group["format"].text_or(settings["format"].text_or("")), format);
   }
   format.pads_words = is_released_before(settings["version"].text_or("0.18"), {0, 18});
   format.may_be_uncompressed = settings["quantization_status"].text_or("") != "compressed" ||
@@ -116,6 +146,15 @@ QuantMethod method_of(const Json& settings) {
 }
 
 }  // namespace
+
+std::optional<SourceFormat> read_compressed_tensors_format(const std::filesystem::path& folder) {
+  SourceFormat format = {QuantMethod::CompressedTensors, folder / "config.json"};
+  if (!is_present(format.file)) return std::nullopt;
+  const Json settings = Json::read(format.file)["quantization_config"];
+  if (settings["quant_method"].text_or("") != "compressed-tensors") return std::nullopt;
+  read_compressed_tensors(settings, format);
+  return format;
+}
 
 std::optional<SourceFormat> read_source_format(const ModelConfig& config) {
   std::filesystem::path file = config.folder() / "config.json";

@@ -9,6 +9,7 @@
 #include "files/io/limits.h"
 #include "files/io/paths.h"
 #include "files/safetensors/safetensors.h"
+#include "models/smoothing.h"
 #include "models/sources/packed_weights.h"
 
 namespace bitlathe {
@@ -55,6 +56,7 @@ CheckpointWeights WeightSource::read(bool with_tower, GgufModel& model) const {
   }
   model.files.insert(model.files.end(), stored.files.begin(), stored.files.end());
   model.warnings.insert(model.warnings.end(), warnings_.begin(), warnings_.end());
+  if (stored.metadata.contains(std::string(kSmoothedKey))) model.metadata.set_flag(kSmoothedKey, true);
   if (format_) {
     if (std::ranges::count(model.files, format_->file) == 0) model.files.push_back(format_->file);
     unpack_weights(*format_, stored.tensors, model.warnings);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "files/tensor_file/tensor_file.h"
+#include "outputs/compressed_tensors/folder_plan.h"
 #include "outputs/planned_files.h"
 
 namespace bitlathe {
@@ -11,11 +11,13 @@ class CheckpointOutput {
   explicit CheckpointOutput(const Recipe& recipe);
 
   [[nodiscard]] TensorFile open(const Context& context) const;
-  [[nodiscard]] PlannedFiles plan(TensorFile opened) const;
+  [[nodiscard]] std::shared_ptr<FolderJob> plan(TensorFile opened) const;
+  [[nodiscard]] PlannedFiles calibrate(const std::shared_ptr<FolderJob>& job,
+                                       const Context& context) const;
 
  private:
   const Recipe& recipe_;
-  std::string scheme_;
+  FolderScheme scheme_;
 };
 
 }  // namespace bitlathe

@@ -3,12 +3,9 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
 
-#include "bitlathe/version.h"
 #include "calibrate/parts.h"
 #include "calibrate/smoothing_pass.h"
-#include "core/checksum.h"
 #include "core/text.h"
 #include "files/io/disk_space.h"
 #include "files/io/input_file.h"
@@ -18,27 +15,14 @@
 namespace bitlathe {
 namespace {
 
-/// Of all that a piece of saved work depends on, but for the tensor and type in its name.
-std::uint64_t work_fingerprint(std::uint64_t model, const TextSource& source, const Recipe& recipe,
-                               const Candidates& candidates) {
-  std::string print = fmt::format("{} {} {} {} {}", version(), model, source.fingerprint(),
-                                  recipe.calibration->chunk_tokens, recipe.smooths);
+/// For work_fingerprint.
+std::string work_settings(const Recipe& recipe, const Candidates& candidates) {
+  std::string settings = fmt::to_string(recipe.smooths);
   for (const std::vector<const Codec*>& codecs : candidates) {
-    for (const Codec* codec : codecs) print += dtype_name(codec->dtype);
-    print += ' ';
+    for (const Codec* codec : codecs) settings += dtype_name(codec->dtype);
+    settings += ' ';
   }
-  return checksum(std::as_bytes(std::span(print)));
-}
-
-Record calibration_fields(const Calibration& calibration, const RoundingSummary& rounding,
-                          bool measured_costs) {
-  const TextChunks& text = calibration.text.chunks;
-  Record record = {
-      count_field("calibration_tokens", "calibration tokens", text.size() * text.front().size()),
-      count_field("calibration_passes", "", measured_costs ? 2 : 1),
-      count_field("resumed_tensors", "", rounding.resumed_tensors)};
-  append(record, rounding.coverage.fields());
-  return record;
+  return settings;
 }
 
 std::vector<Plan*> plans_of_rungs(GgufOutput::Draft& draft) {
@@ -47,16 +31,11 @@ std::vector<Plan*> plans_of_rungs(GgufOutput::Draft& draft) {
   return plans;
 }
 
-void keep_alive(std::shared_ptr<const void> source, PlannedFiles& planned) {
-  planned.sources = std::make_shared<std::array<std::shared_ptr<const void>, 2>>(
-      std::array{planned.sources, std::move(source)});
-}
-
 /// From here on, the rungs' plans may point into `smoothed`.
 void keep_smoothed(const std::shared_ptr<const SmoothedTensors>& smoothed,
                    GgufOutput::Draft& draft) {
   if (!smoothed) return;
-  keep_alive(smoothed, draft.planned);
+  draft.planned.keep_alive(smoothed);
   draft.planned.fields = {
       count_field("smoothed_channels", "channels smoothed", smoothed->scaled_channels)};
   for (Plan* plan : plans_of_rungs(draft)) *plan = smoothed_plan(std::move(*plan), smoothed.get());
@@ -125,14 +104,6 @@ void check_parts(const GgufOutput::Draft& draft) {
   }
 }
 
-void warn_of_large_parts(std::size_t part_bytes, Plan& plan) {
-  const std::size_t largest = std::ranges::max(plan.parts, {}, &PlannedPart::size).size;
-  if (part_bytes == 0 || largest <= part_bytes) return;
-  plan.warnings.push_back(fmt::format(
-      "a part has {} bytes, more than --split-size, because a tensor or the metadata cannot be cut",
-      largest));
-}
-
 }  // namespace
 
 GgufOutput::GgufOutput(const Recipe& recipe) : recipe_(recipe) {
@@ -189,7 +160,7 @@ GgufOutput::Draft GgufOutput::plan(Opened opened) const {
   }
   if (opened.model.projector) {
     const auto projector = std::make_shared<const GgufModel>(std::move(*opened.model.projector));
-    keep_alive(projector, draft.planned);
+    draft.planned.keep_alive(projector);
     files.push_back({recipe_.projector, plan_gguf_copy(*projector)});
     files.back().plan.scheme = "projector";
     files.back().plan.warnings = projector->warnings;
@@ -231,8 +202,8 @@ void GgufOutput::run_calibration(Draft& draft, const Context& context) const {
   // A dry run must leave the output's folder, and any work of an interrupted run there, alone.
   draft.planned.work = std::make_shared<WorkFolder>(
       recipe_.output,
-      work_fingerprint(model_sum, source, recipe_,
-                       any_target ? any_target->candidates() : Candidates()),
+      work_fingerprint(model_sum, source, wanted,
+                       work_settings(recipe_, any_target ? any_target->candidates() : Candidates())),
       recipe_.dry_run ? WorkFolder::Use::Throwaway : WorkFolder::Use::Own);
   const auto calibration = std::make_shared<const Calibration>(
       start_calibration(model, wanted, &source, workload_of(draft), draft.planned.work, context));
@@ -251,12 +222,7 @@ void GgufOutput::run_calibration(Draft& draft, const Context& context) const {
       share_rounding(roundings_of(plans), *calibration, stages, model_sum, recipe_.cluster);
   });
   draft.planned.evaluate =
-      [calibration, fields = calibration_fields(*calibration, rounding, any_target.has_value())](
-          std::span<const GgufModel> written, std::span<Outcome> outcomes) {
-        std::vector<Record> records = evaluate(written, *calibration, outcomes);
-        for (Record& record : records) record.insert(record.begin(), fields.begin(), fields.end());
-        return records;
-      };
+      evaluator_for(calibration, rounding.fields(*calibration, any_target.has_value()));
 }
 
 void GgufOutput::calibrate_part(const Draft& draft, std::string_view part,

@@ -5,8 +5,6 @@
 #include <algorithm>
 
 #include "codecs/blocks/block_format.h"
-#include "core/fail.h"
-#include "core/memory.h"
 #include "core/sizes.h"
 #include "engine/size_allocation.h"
 
@@ -24,27 +22,12 @@ bool is_for_any_model(const Preset& preset) {
   return format == nullptr || !format->has_single_step();
 }
 
-std::size_t parse_size(std::string_view size, std::size_t weights) {
-  const Quantity quantity = parse_quantity(size, "the size");
-  if (quantity.unit != "bpw") return parse_bytes(size, "the size");
-  return static_cast<std::size_t>(
-      std::min(quantity.number * static_cast<double>(weights) / 8, 0x1p60));
-}
-
-std::size_t count_weights(const GgufModel& model) {
-  std::size_t weights = 0;
-  for (const StoredTensor& tensor : model.tensors) weights += tensor.meta.numel();
-  return weights;
-}
-
 }  // namespace
-
-void SizeTarget::check_syntax(std::string_view size) { parse_size(size, 0); }
 
 SizeTarget::SizeTarget(std::string_view size, const GgufJob& job)
     : job_(job),
       model_(job.model),
-      bytes_(parse_size(size, count_weights(model_))),
+      bytes_(parse_size(size, count_weights(model_.tensors))),
       smallest_(plan_gguf(job, all_presets().front())),
       candidates_(model_.tensors.size()) {
   const GgufModel& model = job.model;
@@ -56,7 +39,7 @@ SizeTarget::SizeTarget(std::string_view size, const GgufJob& job)
       continue;
     PlannedTensor& planned = smallest_.tensors[i];
     planned.on_levels = false;
-    DType least = float_type(i);
+    DType least = widest_type(i);
     // Measuring a type's loss takes a changed copy of the tensor, in the type that it has. MXFP4
     // stays too, as it does under every preset.
     if (codec_of(tensor.meta.dtype()).encode == nullptr ||
@@ -67,7 +50,7 @@ SizeTarget::SizeTarget(std::string_view size, const GgufJob& job)
     }
     for (const Codec& codec : all_codecs()) {
       if (codec.block_format == nullptr || tensor.meta.row_length() % codec.block_values != 0 ||
-          codec.bits_per_value() >= codec_of(float_type(i)).bits_per_value()) {
+          codec.bits_per_value() >= codec_of(widest_type(i)).bits_per_value()) {
         continue;
       }
       candidates_[i].push_back(&codec);
@@ -77,18 +60,10 @@ SizeTarget::SizeTarget(std::string_view size, const GgufJob& job)
     planned.reason = "no smaller type fits its rows";
   }
   lay_out_gguf_plan(job, all_presets().front(), smallest_);
-  if (smallest_.file_size() > bytes_) {
-    fail(
-        ErrorCode::OutOfRange,
-        "this model cannot be made as small as {}; the smallest possible size is {} ({} bytes, "
-        "{:.3f}bpw)",
-        size, megabytes(smallest_.file_size()), smallest_.file_size(),
-        8 * static_cast<double>(smallest_.file_size()) / static_cast<double>(count_weights(model)) +
-            0.0005);
-  }
+  require_size(size, smallest_.file_size(), count_weights(model.tensors));
 }
 
-DType SizeTarget::float_type(std::size_t tensor) const {
+DType SizeTarget::widest_type(std::size_t tensor) const {
   const Codec& stored = codec_of(model_.tensors[tensor].meta.dtype());
   return stored.bits_per_value() <= 16 ? stored.dtype : DType::F16;
 }
@@ -146,7 +121,7 @@ Plan SizeTarget::cheapest(const Costs& costs) const {
     };
     for (std::size_t option = 0; option < costs[i].size(); ++option)
       add(candidates_[i][option]->dtype, costs[i][option]);
-    add(costs[i].empty() ? smallest_.tensors[i].dtype : float_type(i), 0);
+    add(costs[i].empty() ? smallest_.tensors[i].dtype : widest_type(i), 0);
     header -= round_up(smallest_.tensors[i].bytes, alignment);
   }
 
@@ -157,7 +132,7 @@ Plan SizeTarget::cheapest(const Costs& costs) const {
     if (costs[i].empty()) continue;
     PlannedTensor& planned = best.tensors[i];
     planned.wanted = planned.dtype =
-        choices[i] < costs[i].size() ? candidates_[i][choices[i]]->dtype : float_type(i);
+        choices[i] < costs[i].size() ? candidates_[i][choices[i]]->dtype : widest_type(i);
     planned.reason =
         fmt::format("adds about {:.2g} to the KL divergence", items[i][choices[i]].cost);
     keep_trained_levels(job_.lossless[i], false, planned);

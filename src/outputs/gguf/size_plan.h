@@ -16,9 +16,6 @@ class SizeTarget {
   /// if the model cannot be made that small.
   SizeTarget(std::string_view size, const GgufJob& job);
 
-  /// Throws if `size` is not written as a size.
-  static void check_syntax(std::string_view size);
-
   [[nodiscard]] std::size_t bytes() const { return bytes_; }
   /// Every tensor at its smallest.
   [[nodiscard]] const Plan& smallest() const { return smallest_; }
@@ -30,7 +27,7 @@ class SizeTarget {
 
  private:
   [[nodiscard]] Plan cheapest(const Costs& costs) const;
-  [[nodiscard]] DType float_type(std::size_t tensor) const;
+  [[nodiscard]] DType widest_type(std::size_t tensor) const;
   /// What splitting may add beyond the smallest plan's.
   [[nodiscard]] std::size_t reserve_for_parts() const;
   [[nodiscard]] double cost_of(const Plan& plan, const Costs& costs) const;

@@ -11,7 +11,7 @@
 #include "files/gguf/gguf.h"
 #include "files/numpy/npy.h"
 #include "files/stored/decoded.h"
-#include "models/open_tensors.h"
+#include "models/open_model.h"
 #include "models/presets.h"
 #include "outputs/gguf/gguf_plan.h"
 #include "tensor/default_granularity.h"
@@ -54,7 +54,7 @@ Plan copies_of(const Sources& sources, std::string scheme) {
 
 /// Makes the tensor's source its values, which are copied unless a type is chosen afterwards.
 void decode(StoredTensor& source, PlannedTensor& tensor) {
-  tensor.decoded_from = source.meta.dtype();
+  tensor.decoded_from = stored_type(source);
   source = as_f32(std::move(source));
   tensor.wanted = tensor.dtype = DType::F32;
 }
@@ -88,7 +88,7 @@ void plan_converted(StoredTensor& source, PlannedTensor& tensor, const Scheme& s
     fail(error.code(), "\"{}\": {}; give it another scheme, or keep it, with --override",
          source.name, error.what());
   }
-  tensor.scales = {scheme};
+  tensor.scales = {.rule = {scheme}};
   tensor.reason += fmt::format(", per {}", scheme.granularity.name());
 }
 
@@ -99,7 +99,7 @@ void lay_out(const TensorFile& file, Container container, bool notes_narrowing,
     const std::string& name = tensor.source->name;
     OutputTensor& output = outputs.emplace_back(
         OutputTensor{name, TensorMeta::from_shape(tensor.source->meta.shape(), tensor.dtype)});
-    if (tensor.scales) output.params = ScaleChooser(tensor.scales->scheme).blank(1);
+    if (tensor.scales) output.params = ScaleChooser(tensor.scales->rule.scheme).blank(1);
     const bool is_half =
         codec_of(tensor.dtype).kind == CodecKind::Float && block_bytes(tensor.dtype) == 2;
     output.narrowed =
@@ -111,7 +111,12 @@ void lay_out(const TensorFile& file, Container container, bool notes_narrowing,
     const TensorExtent& extent = layout.extents[i];
     tensor.offset = extent.offset;
     tensor.bytes = extent.bytes;
-    if (tensor.scales) tensor.scales->offsets = extent.parts;
+    if (!tensor.scales) continue;
+    tensor.scales->write = [dtype = tensor.dtype, offsets = extent.parts](
+                               const QuantizationParams& params, std::size_t first,
+                               const ByteSink& sink) {
+      write_params(dtype, params, first, offsets, sink);
+    };
   }
   result.plan.parts = {{std::move(layout.header), layout.file_size}};
   result.finish = [layout = std::move(layout)](OutputFile& output) { layout.seal(output); };
@@ -166,7 +171,9 @@ TensorFileOutput::TensorFileOutput(const Recipe& recipe)
 }
 
 TensorFile TensorFileOutput::open(const Context& context) const {
-  return open_tensors(recipe_.input, context);
+  TensorFile file = read_tensor_file(resolve_input(recipe_.input, context));
+  refuse_foreign_codes(file);
+  return file;
 }
 
 PlannedFiles TensorFileOutput::plan(const TensorFile& file) const {
@@ -233,7 +240,7 @@ PlannedFiles plan_dequantized(const TensorFile& file, const std::filesystem::pat
                              (file.container == Container::Gguf && codec.kind == CodecKind::Float &&
                               codec.block_bytes == 2);
     const bool is_opaque = codec.kind == CodecKind::Foreign && codec.decode == nullptr;
-    if ((!codec.is_plain() && !is_opaque) || is_narrowed) {
+    if ((!codec.is_plain() && !is_opaque) || is_narrowed || source.packed) {
       decode(source, tensor);
     } else {
       plan_kept(source, tensor, container);

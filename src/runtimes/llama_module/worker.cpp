@@ -42,6 +42,13 @@ ggml_tensor* keep(ggml_tensor* tensor) {
   return tensor;
 }
 
+void round_rows(ggml_tensor* out, const ggml_tensor* rows, int, int, void* rounder) {
+  std::memmove(out->data, rows->data, ggml_nbytes(out));
+  (*static_cast<const StageHooks::Rounder*>(rounder))(
+      {static_cast<float*>(out->data), ggml_nbytes(out) / sizeof(float)},
+      static_cast<std::size_t>(out->ne[0]));
+}
+
 /// Makes one stage of a traced graph anew.
 class StageBuilder {
  public:
@@ -87,10 +94,26 @@ class StageBuilder {
       result.seen.push_back(read_site_rows(watched_[i].first, watched_[i].second,
                                            stage.sites[job_.watched[i]].matrices));
     }
+    for (const auto& [cache, values] : cached_)
+      job_.hooks->see_cached(cache, read_site_rows(values, nullptr, 1).values);
     return result;
   }
 
  private:
+  void apply_hooks(std::size_t index, std::span<ggml_tensor*> sources) {
+    const StageHooks& hooks = *job_.hooks;
+    const TracedTensor& traced = graph_[index];
+    if (hooks.see_cached && traced.tensor.op == GGML_OP_SET_ROWS &&
+        sources[0]->type == GGML_TYPE_F32)
+      cached_.emplace_back(graph_[traced.owner].tensor.name, keep(sources[0]));
+    if (!graph_.is_product(index)) return;
+    const auto rounder = hooks.input_rounders.find(graph_[traced.sources[0]].tensor.name);
+    if (rounder == hooks.input_rounders.end()) return;
+    ggml_context* context = computation_.context.get();
+    sources[1] = ggml_map_custom1(context, ggml_cont(context, sources[1]), round_rows, 1,
+                                  const_cast<StageHooks::Rounder*>(&rounder->second));
+  }
+
   ggml_tensor* shaped_like(const ggml_tensor& model) {
     ggml_tensor* made =
         ggml_new_tensor(computation_.context.get(), model.type, GGML_MAX_DIMS, model.ne);
@@ -155,6 +178,7 @@ class StageBuilder {
     std::array<ggml_tensor*, GGML_MAX_SRC> sources = {};
     std::ranges::transform(traced.sources, sources.begin(),
                            [&](std::size_t source) { return tensor(source); });
+    if (job_.hooks != nullptr) apply_hooks(index, sources);
     ggml_tensor* made = nullptr;
     if (uses_blas_ && graph_.is_product(index) && suits_blas(traced.tensor, sources[0]->type)) {
       made = blas_product(computation_.context.get(), traced.tensor, sources);
@@ -182,6 +206,7 @@ class StageBuilder {
   std::deque<std::vector<float>> looked_up_;
   /// The input of each watched site, and its choice of experts.
   std::vector<std::pair<ggml_tensor*, ggml_tensor*>> watched_;
+  std::vector<std::pair<std::string_view, ggml_tensor*>> cached_;
 };
 
 class DeviceWorker final : public LlamaWorker {

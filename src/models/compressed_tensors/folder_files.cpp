@@ -1,0 +1,71 @@
+#include "models/compressed_tensors/folder_files.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "core/fail.h"
+#include "files/io/output_file.h"
+#include "files/io/paths.h"
+
+namespace bitlathe {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view kWeightEndings[] = {
+    ".safetensors", ".index.json", ".bin",     ".pt", ".pth",    ".ckpt", ".gguf", ".onnx",
+    ".onnx_data",   ".h5",         ".msgpack", ".ot", ".tflite", ".npz",  ".npy", ".mlmodel"};
+
+bool holds_weights(const fs::path& file) {
+  return std::ranges::any_of(kWeightEndings,
+                             [&](std::string_view ending) { return has_ending(file, ending); });
+}
+
+/// Such as 2_Dense: a further module of sentence-transformers, whose weights the model needs.
+bool is_numbered_module(const fs::path& folder) {
+  const std::string name = folder.filename().string();
+  const std::size_t end = name.find_first_not_of("0123456789");
+  return end != 0 && end != std::string::npos && name[end] == '_';
+}
+
+void copy_companion(const fs::path& file, const fs::path& to) {
+  std::error_code error;
+  fs::create_directories(to.parent_path(), error);
+  if (!fs::copy_file(file, to, error))
+    fail(ErrorCode::Io, "cannot copy {}: {}", file.string(), error.message());
+  // Those of the Hub's cache may be read-only.
+  fs::permissions(to, fs::perms::owner_write, fs::perm_options::add, error);
+}
+
+}  // namespace
+
+void complete_folder(const fs::path& from, const fs::path& to,
+                     const std::map<std::string, std::string>& texts) {
+  for (const auto& [name, text] : texts) {
+    OutputFile output(to / name);
+    output.write(0, std::as_bytes(std::span(text)));
+    output.commit();
+  }
+  for (std::vector<fs::path> left = {""}; !left.empty();) {
+    const fs::path inside = left.back();
+    left.pop_back();
+    const std::vector<fs::path> entries = files_ending_in(from / inside, "");
+    const bool keeps_weights = is_numbered_module(inside);
+    // Such as onnx/, original/ and checkpoint-500/, which are the same model again.
+    if (!inside.empty() && !keeps_weights && std::ranges::any_of(entries, holds_weights)) continue;
+    for (const fs::path& entry : entries) {
+      const fs::path name = inside / entry.filename();
+      std::error_code ignored;
+      if (is_folder(entry)) {
+        // A link may lead in a circle.
+        if (!fs::is_symlink(entry, ignored) && name.filename() != "__pycache__")
+          left.push_back(name);
+      } else if (fs::is_regular_file(entry, ignored) && !texts.contains(name.string()) &&
+                 (keeps_weights || !holds_weights(entry))) {
+        copy_companion(entry, to / name);
+      }
+    }
+  }
+}
+
+}  // namespace bitlathe
