@@ -27,7 +27,7 @@ class LongCall {
   LongCall* outer_;
   std::chrono::steady_clock::time_point next_check_;
   bool interrupted_ = false;
-  nb::gil_scoped_release released_;
+  PyThreadState* thread_;
 };
 
 using Long = nb::call_guard<LongCall>;

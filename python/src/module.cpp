@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <thread>
 #include <utility>
 
 #include "bindings.h"
@@ -15,6 +16,20 @@ using Clock = std::chrono::steady_clock;
 constexpr std::chrono::milliseconds kSignalInterval(100);
 
 thread_local LongCall* current_call = nullptr;
+
+/// Once Python is exiting, it ends a daemon thread that asks for the GIL by unwinding its stack,
+/// which destructors answer with an abort. Such a thread sleeps here instead.
+void take_gil(PyThreadState* thread) {
+  struct SleepWhenUnwound {
+    bool has_returned = false;
+    ~SleepWhenUnwound() {
+      if (has_returned) return;
+      for (;;) std::this_thread::sleep_for(std::chrono::hours(1));
+    }
+  } guard;
+  PyEval_RestoreThread(thread);
+  guard.has_returned = true;
+}
 
 /// `gomp_parallel` is 0, or the address of that function in the OpenMP runtime whose threads to
 /// use.
@@ -64,16 +79,22 @@ void bind_error_codes(nb::module_& module) {
 }  // namespace
 
 LongCall::LongCall()
-    : outer_(std::exchange(current_call, this)), next_check_(Clock::now() + kSignalInterval) {}
+    : outer_(std::exchange(current_call, this)),
+      next_check_(Clock::now() + kSignalInterval),
+      thread_(PyEval_SaveThread()) {}
 
-LongCall::~LongCall() { current_call = outer_; }
+LongCall::~LongCall() {
+  take_gil(thread_);
+  current_call = outer_;
+}
 
 bool LongCall::interrupted() {
   LongCall* const call = current_call;
   if (call == nullptr) return false;
   if (!call->interrupted_ && Clock::now() >= call->next_check_) {
-    const nb::gil_scoped_acquire acquired;
+    take_gil(call->thread_);
     call->interrupted_ = PyErr_CheckSignals() != 0;
+    call->thread_ = PyEval_SaveThread();
     call->next_check_ = Clock::now() + kSignalInterval;
   }
   return call->interrupted_;

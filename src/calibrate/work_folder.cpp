@@ -102,7 +102,7 @@ void WorkFolder::save_bytes(const std::string& piece, std::span<const std::byte>
   std::uint64_t sum = first_sum(piece);
   for (std::size_t at = 0; at < bytes.size(); at += kSummedAtOnce)
     sum = chained(sum, checksum(bytes.subspan(at, std::min(kSummedAtOnce, bytes.size() - at))));
-  OutputFile file(path_ / piece);
+  OutputFile file(path_ / piece, OutputFile::Use::Scratch);
   file.write(0, bytes);
   file.write(bytes.size(), std::as_bytes(std::span(&sum, 1)));
   file.commit();

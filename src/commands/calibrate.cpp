@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <bit>
 #include <optional>
 
 #include "bitlathe/quantize.h"
@@ -58,6 +59,16 @@ void add_tensors(const TensorFile& file, const CalibrationOptions& options, Name
   });
 }
 
+/// A histogram takes about 32 bytes for each bin. For very many small tensors they get fewer bins,
+/// so that together they are no larger than the input, or than this.
+std::size_t usual_bins(std::size_t tensors, std::size_t input_bytes) {
+  constexpr std::size_t kAlwaysAllowed = std::size_t{1} << 27;
+  constexpr std::size_t kFewestBins = 16;
+  const std::size_t each =
+      std::max(input_bytes, kAlwaysAllowed) / 32 / std::max<std::size_t>(tensors, 1);
+  return std::clamp(std::bit_floor(each), kFewestBins, CalibrationOptions().num_bins);
+}
+
 NamedStatistics gather(const CalibrateFileOptions& options, const Context& context) {
   if (std::ranges::any_of(options.inputs,
                           [](const auto& input) { return has_ending(input, ".onnx"); })) {
@@ -69,11 +80,15 @@ NamedStatistics gather(const CalibrateFileOptions& options, const Context& conte
   NamedStatistics all;
   // Saved statistics first, since they may settle the bins. Each input is open only while in use.
   std::vector<std::string_view> unread;
+  std::size_t most_tensors = 0;
+  std::size_t input_bytes = 0;
   for (const std::string& input : options.inputs) {
     const TensorFile file = open_tensors(input, context);
     refuse_to_replace(file.files, options.output);
     if (!holds_statistics(file)) {
       unread.emplace_back(input);
+      most_tensors = std::max(most_tensors, file.tensors.size());
+      input_bytes += total_size(file.files);
       continue;
     }
     for (const auto& [name, data] : read_statistics(file)) {
@@ -85,7 +100,7 @@ NamedStatistics gather(const CalibrateFileOptions& options, const Context& conte
       merge_into(all, name, data);
     }
   }
-  if (bins != 0) settings.num_bins = bins;
+  settings.num_bins = bins != 0 ? bins : usual_bins(most_tensors, input_bytes);
   for (const std::string_view input : unread) {
     try {
       add_tensors(open_tensors(input, context), settings, all, context);
@@ -166,8 +181,10 @@ Report calibrate_tensors(const CalibrateFileOptions& options, const Context& con
                               options.inputs.size()),
                   text_field("scheme", "scheme", scheme.name()),
                   count_field("values", "values", values),
-                  {"output", "", {}}},
-      .tables = {tensors, ranges}};
+                  count_field("bins", "bins", all.begin()->second.options().num_bins),
+                  {"output", "", {}}}};
+  report.tables.push_back(std::move(tensors));
+  report.tables.push_back(std::move(ranges));
   if (output) {
     output->write(0, statistics_bytes(all));
     output->commit();

@@ -1,6 +1,7 @@
 #include "models/imatrix_writer.h"
 
 #include <vector>
+#include "files/io/utf8.h"
 
 #include "files/gguf/gguf.h"
 
@@ -10,7 +11,8 @@ void write_imatrix(std::span<const ImatrixEntry> entries, std::string_view datas
                    std::size_t chunks, std::size_t chunk_tokens, OutputFile& output) {
   GgufMetadata metadata;
   metadata.set("general.type", "imatrix");
-  metadata.set_array("imatrix.datasets", std::span<const std::string_view>(&dataset, 1));
+  const std::string name = valid_utf8(dataset);
+  metadata.set_array("imatrix.datasets", std::vector<std::string_view>{name});
   metadata.set("imatrix.chunk_count", static_cast<std::uint32_t>(chunks));
   metadata.set("imatrix.chunk_size", static_cast<std::uint32_t>(chunk_tokens));
 

@@ -9,6 +9,7 @@
 #include <variant>
 
 #include "files/io/byte_cursor.h"
+#include "files/io/utf8.h"
 
 namespace bitlathe {
 namespace {
@@ -135,7 +136,7 @@ std::optional<std::int64_t> GgufMetadata::first_integer(std::string_view key) co
 
 void GgufMetadata::set(std::string_view key, std::string_view value) {
   std::string bytes;
-  append_gguf_string(bytes, value);
+  append_gguf_string(bytes, valid_utf8(value));
   put({std::string(key), GgufType::String, {}, std::move(bytes)});
 }
 

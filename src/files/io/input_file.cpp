@@ -5,7 +5,9 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cerrno>
+#include <memory>
 #include <system_error>
 #include <utility>
 
@@ -13,6 +15,15 @@
 
 namespace bitlathe {
 namespace {
+
+/// A process may often have only 1,024 descriptors, and one model as many shards.
+constexpr int kMostHeldOpen = 256;
+std::atomic<int> held_open = 0;
+
+// O_NONBLOCK, so that a named pipe is refused instead of waited for.
+int open_to_read(const std::filesystem::path& path) {
+  return ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+}
 
 [[noreturn]] void fail_to_read(const std::filesystem::path& path) {
   const std::string reason = std::generic_category().message(errno);
@@ -25,10 +36,8 @@ std::uint64_t time_of_writing(const struct stat& status) {
 
 }  // namespace
 
-// O_NONBLOCK, so that a named pipe is refused instead of waited for.
 InputFile::InputFile(std::filesystem::path path)
-    : path_(std::move(path)),
-      descriptor_(::open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
+    : path_(std::move(path)), descriptor_(open_to_read(path_)) {
   if (descriptor_ < 0) fail_to_read(path_);
   try {
     check_opened();
@@ -36,13 +45,19 @@ InputFile::InputFile(std::filesystem::path path)
     ::close(descriptor_);
     throw;
   }
+  if (++held_open <= kMostHeldOpen) return;
+  --held_open;
+  ::close(std::exchange(descriptor_, -1));
+  reopened_path_ = std::filesystem::absolute(path_);
 }
 
 InputFile::InputFile(std::filesystem::path name, std::span<const std::byte> bytes)
     : path_(std::move(name)), memory_(bytes.data()), size_(bytes.size()) {}
 
 InputFile::~InputFile() {
-  if (descriptor_ >= 0) ::close(descriptor_);
+  if (descriptor_ < 0) return;
+  ::close(descriptor_);
+  --held_open;
 }
 
 void InputFile::check_opened() {
@@ -62,9 +77,9 @@ void InputFile::check_opened() {
   }
 }
 
-void InputFile::check_unchanged() const {
+void InputFile::check_unchanged(int descriptor) const {
   struct stat status = {};
-  if (::fstat(descriptor_, &status) != 0) fail_to_read(path_);
+  if (::fstat(descriptor, &status) != 0) fail_to_read(path_);
   const auto size = static_cast<std::size_t>(status.st_size);
   if (size == size_ && time_of_writing(status) == written_at_) return;
   fail(ErrorCode::Io, "{} {} during the run; run the command again when nothing writes to it",
@@ -72,17 +87,21 @@ void InputFile::check_unchanged() const {
 }
 
 void InputFile::read(std::size_t offset, std::span<std::byte> out) const {
-  if (descriptor_ < 0) {
+  if (descriptor_ < 0 && reopened_path_.empty()) {
     if (offset > size_ || out.size() > size_ - offset) fail_cut_short(offset + out.size());
     std::copy_n(memory_ + offset, out.size(), out.data());
     return;
   }
+  const int descriptor = descriptor_ >= 0 ? descriptor_ : open_to_read(reopened_path_);
+  if (descriptor < 0) fail_to_read(path_);
+  const auto close = [](const int* own) { ::close(*own); };
+  const std::unique_ptr<const int, decltype(close)> closer(descriptor_ < 0 ? &descriptor : nullptr);
   while (!out.empty()) {
-    const ssize_t count = ::pread(descriptor_, out.data(), out.size(), static_cast<off_t>(offset));
+    const ssize_t count = ::pread(descriptor, out.data(), out.size(), static_cast<off_t>(offset));
     if (count < 0 && errno == EINTR) continue;
     if (count < 0) fail_to_read(path_);
     // A write sets the time before it changes any byte, so this vouches for what was just read.
-    check_unchanged();
+    check_unchanged(descriptor);
     if (count == 0) fail_cut_short(offset + out.size());
     offset += static_cast<std::size_t>(count);
     out = out.subspan(static_cast<std::size_t>(count));

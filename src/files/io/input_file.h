@@ -35,9 +35,11 @@ class InputFile {
 
  private:
   void check_opened();
-  void check_unchanged() const;
+  void check_unchanged(int descriptor) const;
 
   std::filesystem::path path_;
+  /// Once many files are open, a further one has no descriptor, and is opened here for each read.
+  std::filesystem::path reopened_path_;
   int descriptor_ = -1;
   const std::byte* memory_ = nullptr;
   std::size_t size_ = 0;

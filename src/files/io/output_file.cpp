@@ -5,13 +5,27 @@
 
 #include <cerrno>
 #include <system_error>
-#include <utility>
 
 #include "core/fail.h"
 
 namespace bitlathe {
 
 namespace fs = std::filesystem;
+
+namespace {
+
+/// A link may lead to a file that is not there yet.
+fs::path end_of_links(fs::path path) {
+  constexpr int kMostLinks = 40;
+  std::error_code ignored;
+  for (int count = 0; fs::is_symlink(path, ignored); ++count) {
+    if (count == kMostLinks) fail_to_write(path, ELOOP);
+    path = path.parent_path() / fs::read_symlink(path, ignored);
+  }
+  return path;
+}
+
+}  // namespace
 
 void refuse_to_replace(std::span<const fs::path> inputs, const fs::path& destination) {
   for (const fs::path& input : inputs) {
@@ -22,14 +36,18 @@ void refuse_to_replace(std::span<const fs::path> inputs, const fs::path& destina
   }
 }
 
-OutputFile::OutputFile(fs::path destination)
-    : destination_(std::move(destination)), temporary_(destination_, Temporary::Kind::File) {
+OutputFile::OutputFile(const fs::path& destination, Use use)
+    : use_(use),
+      destination_(use == Use::Result ? end_of_links(destination) : destination),
+      temporary_(destination_, Temporary::Kind::File) {
   std::error_code ignored;
   if (const auto status = fs::status(destination_, ignored);
       fs::exists(status) && !fs::is_regular_file(status)) {
     fail(ErrorCode::Io, "cannot write {}: it exists and is not a regular file; choose another name",
          destination_.string());
   }
+  // Already now, so that what was private is never open to others. We may have to read it back.
+  if (use == Use::Result) copy_mode(destination_, temporary_.path(), fs::perms::owner_read);
 }
 
 void OutputFile::reserve(std::size_t size) {
@@ -44,6 +62,9 @@ void OutputFile::write(std::size_t offset, std::span<const std::byte> bytes) {
         ::pwrite(temporary_.descriptor(), bytes.data(), bytes.size(), static_cast<off_t>(offset));
     if (count < 0 && errno == EINTR) continue;
     if (count < 0) fail_to_write(destination_, errno);
+    // The disk then works meanwhile, and the commit has little to wait for.
+    if (constexpr ssize_t kWorthStarting = 1 << 18; use_ == Use::Result && count >= kWorthStarting)
+      ::sync_file_range(temporary_.descriptor(), off_t(offset), count, SYNC_FILE_RANGE_WRITE);
     offset += static_cast<std::size_t>(count);
     bytes = bytes.subspan(static_cast<std::size_t>(count));
   }
@@ -61,6 +82,10 @@ void OutputFile::read(std::size_t offset, std::span<std::byte> out) const {
 }
 
 void OutputFile::commit() {
+  if (use_ == Use::Result) {
+    sync_to_disk(temporary_.path());
+    copy_mode(destination_, temporary_.path());
+  }
   // Network file systems report a failed write on close; a duplicate keeps the lock meanwhile.
   if (const int duplicate = ::dup(temporary_.descriptor());
       duplicate < 0 || ::close(duplicate) != 0) {

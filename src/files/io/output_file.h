@@ -16,7 +16,11 @@ void refuse_to_replace(std::span<const std::filesystem::path> inputs,
 /// commit nothing is left.
 class OutputFile {
  public:
-  explicit OutputFile(std::filesystem::path destination);
+  /// A result goes where a symbolic link leads, keeps the mode of the file that it replaces, and is
+  /// on the disk before it has its name. Scratch files are our own, and need none of that.
+  enum class Use { Result, Scratch };
+
+  explicit OutputFile(const std::filesystem::path& destination, Use use = Use::Result);
 
   /// Makes the file `size` zero bytes long, so that a full disk shows before the work is done.
   void reserve(std::size_t size);
@@ -30,6 +34,7 @@ class OutputFile {
   [[nodiscard]] const std::filesystem::path& temporary_path() const { return temporary_.path(); }
 
  private:
+  Use use_;
   std::filesystem::path destination_;
   Temporary temporary_;
 };

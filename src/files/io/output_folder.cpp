@@ -49,6 +49,7 @@ OutputFolder::OutputFolder(const fs::path& destination, Existing existing)
   }
   // A failure shows when the first file is written.
   fs::create_directory(path(), error);
+  copy_mode(destination_, path(), fs::perms::owner_all);
 }
 
 void OutputFolder::refuse_to_replace(std::span<const fs::path> inputs) const {
@@ -61,6 +62,9 @@ void OutputFolder::refuse_to_replace(std::span<const fs::path> inputs) const {
 }
 
 void OutputFolder::commit() {
+  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(path())) {
+    if (entry.is_regular_file()) sync_to_disk(entry.path());
+  }
   const CommitLock lock(destination_);
   // Should the process die between the renames, the earlier output is in sight and is not swept up.
   const fs::path old = fs::path(destination_) +=

@@ -81,6 +81,20 @@ FolderLock::FolderLock(const fs::path& folder) : descriptor_(open_to_lock(folder
 
 FolderLock::~FolderLock() { ::close(descriptor_); }
 
+void sync_to_disk(const fs::path& file) {
+  const int descriptor = open_to_lock(file);
+  // Some file systems cannot do it.
+  const int error = descriptor < 0 || (::fsync(descriptor) != 0 && errno != EINVAL) ? errno : 0;
+  ::close(descriptor);
+  if (error != 0) fail_to_write(file, error);
+}
+
+void copy_mode(const fs::path& from, const fs::path& to, fs::perms more) {
+  std::error_code error;
+  const fs::perms mode = fs::status(from, error).permissions() & fs::perms::all;
+  if (!error) fs::permissions(to, mode | more, error);
+}
+
 void fail_to_write(const fs::path& destination, int error) {
   fs::path shown;
   for (const fs::path& part : destination) {

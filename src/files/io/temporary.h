@@ -51,6 +51,12 @@ class FolderLock {
   bool is_held_ = false;
 };
 
+/// Waits until a file's bytes are on the disk.
+void sync_to_disk(const std::filesystem::path& file);
+/// With `more` added. Does nothing if `from` is not there, or the file system has no modes.
+void copy_mode(const std::filesystem::path& from, const std::filesystem::path& to,
+               std::filesystem::perms more = std::filesystem::perms::none);
+
 /// `error` is an errno. A file within a temporary folder is named as it would have ended up.
 [[noreturn]] void fail_to_write(const std::filesystem::path& destination, int error);
 

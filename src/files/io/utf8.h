@@ -1,5 +1,6 @@
 #pragma once
 
+#include <string>
 #include <string_view>
 
 #include "files/io/json.h"
@@ -9,11 +10,14 @@ namespace bitlathe {
 /// Editors on Windows put it at the start of a file.
 inline constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
 
+/// With U+FFFD in place of whatever is not UTF-8, as a path may hold.
+inline std::string valid_utf8(std::string_view text) {
+  return std::string(Json::parse(json_quoted(text), "a text").text());
+}
+
 /// Valid UTF-8, with no NUL.
 inline bool is_utf8_text(std::string_view text) {
-  // Quoting replaces whatever is not UTF-8.
-  return text.find('\0') == std::string_view::npos &&
-         Json::parse(json_quoted(text), "a text").text() == text;
+  return text.find('\0') == std::string_view::npos && valid_utf8(text) == text;
 }
 
 }  // namespace bitlathe
