@@ -4,12 +4,15 @@
 
 #include <CLI/CLI.hpp>
 #include <filesystem>
+#include <iostream>
 #include <memory>
 #include <utility>
 #include <vector>
 
 #include "bitlathe/commands.h"
+#include "bitlathe/error.h"
 #include "bitlathe/version.h"
+#include "completion.h"
 #include "llama_quantize.h"
 
 namespace bitlathe::cli {
@@ -19,6 +22,13 @@ constexpr const char* kLlamaQuantize = "llama-quantize";
 constexpr const char* kInputHelp =
     "A GGUF, ONNX, .safetensors, .npz or .npy file, a Hugging Face checkpoint's folder, or "
     "hf://ORG/NAME";
+
+/// For the Python package, which runs this program and answers with its caller's metric.
+double ask_for_metric(const std::filesystem::path& model) {
+  std::cout << "score " << model.string() << '\n' << std::flush;
+  if (double score = 0; std::cin >> score) return score;
+  throw Error(ErrorCode::InvalidArgument, "the metric gave no finite number");
+}
 
 class Parser {
  public:
@@ -43,6 +53,15 @@ class Parser {
     add_llama_quantize();
     add_command("schemes", "List the schemes and tensor types", "  bitlathe schemes --json",
                 [](const Context&) { return list_schemes(); });
+    CLI::App& completion =
+        *app_.add_subcommand("completion", "Print a script for a shell's Tab key");
+    completion.footer(
+        "Examples:\n  source <(bitlathe completion bash)\n"
+        "  bitlathe completion fish > ~/.config/fish/completions/bitlathe.fish");
+    completion.add_option("SHELL", shell_)
+        ->required()
+        ->check(CLI::IsMember({"bash", "zsh", "fish"}))
+        ->type_name("");
   }
 
   std::variant<Invocation, int> parse(int argc, char** argv) {
@@ -56,6 +75,8 @@ class Parser {
       return app_.exit(error) == 0 ? 0 : kUsageError;
     }
     if (invocation_.command) return invocation_;
+    if (!shell_.empty())
+      return std::fputs(completion_script(app_, shell_).c_str(), stdout) < 0 ? kFailure : 0;
     std::fputs(app_.help().c_str(), stderr);
     return kUsageError;
   }
@@ -174,8 +195,9 @@ class Parser {
     command.add_option("--split-size", options->split_size, "Write parts of at most this size")
         ->type_name("48GB");
     command
-.add_option("--kv-cache", options->kv_cache, "Folders: add scales for a key-value cache of this type")
-->type_name("fp8");
+        .add_option("--kv-cache", options->kv_cache,
+                    "Folders: add scales for a key-value cache of this type")
+        ->type_name("fp8");
     command.add_flag("--force", options->force, "Replace an output folder that is not empty");
     command
         .add_option("--validation", options->validation,
@@ -189,6 +211,8 @@ class Parser {
         .add_option("--range", options->range,
                     "ONNX: minmax, percentile[:P], stddev[:K], entropy or mse (default: the best)")
         ->type_name("METHOD");
+    command.add_flag_callback("--ask-for-metric", [options] { options->metric = ask_for_metric; })
+        ->group("");
     add_report(command, options->report);
     command.add_flag("--dry-run", options->dry_run,
                      "Print the plan and the exact size; write nothing");
@@ -200,11 +224,12 @@ class Parser {
     CLI::App& command =
         add_command("dequantize", "Turn quantized tensors back into f32",
                     "  bitlathe dequantize int4.safetensors -o restored.safetensors\n"
-                    "  bitlathe dequantize model.gguf -o weights.npz",
+                    "  bitlathe dequantize model.gguf -o weights.npz\n"
+                    "  bitlathe dequantize NAME-w4a16/ -o restored/",
                     [input, output](const Context& context) {
                       return dequantize_file(*input, *output, context);
                     });
-    command.add_option("INPUT", *input, "A GGUF, .safetensors, .npz or .npy file")
+    command.add_option("INPUT", *input, "A GGUF, .safetensors, .npz or .npy file, or a folder")
         ->required()
         ->type_name("");
     command.add_option("-o,--output", *output, "Where to write; the ending picks the format")
@@ -282,6 +307,7 @@ class Parser {
 
   CLI::App app_{"Quantizes tensors and trained models.", "bitlathe"};
   Invocation invocation_;
+  std::string shell_;
 };
 
 }  // namespace

@@ -43,7 +43,7 @@ if(BITLATHE_WITH_ONNX)
       target_link_libraries(bitlathe PRIVATE ${location})
     endforeach()
     set_source_files_properties(src/models/onnx/proto_limits.cpp src/models/onnx/read_model.cpp
-      src/models/onnx/write_model.cpp PROPERTIES
+      src/models/onnx/proto_repairs.cpp src/models/onnx/write_model.cpp PROPERTIES
       COMPILE_DEFINITIONS "$<TARGET_PROPERTY:ONNX::onnx,INTERFACE_COMPILE_DEFINITIONS>"
       INCLUDE_DIRECTORIES "$<TARGET_PROPERTY:ONNX::onnx,INTERFACE_INCLUDE_DIRECTORIES>"
       COMPILE_OPTIONS -O1)

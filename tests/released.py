@@ -102,7 +102,7 @@ def write_inputs(folder):
     np.save(folder / "one.npy", arrays["matrix"])
     onnx_models.residual_network(folder / "m.onnx")
     onnx_models.text_encoder(folder / "text.onnx")
-    np.save(folder / "images.npy", onnx_models.images(8))
+    np.save(folder / "images.npy", np.tile(onnx_models.images(4), (2, 1, 1, 1)))
     (folder / "text.txt").write_text(TEXT * 10)
 
 

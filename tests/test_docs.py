@@ -2,10 +2,12 @@
 
 import re
 import shlex
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
-from generated import TEXT, write_llama_gguf
+from generated import TEXT, write_checkpoint, write_llama_gguf
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -20,15 +22,66 @@ def examples(page, program):
 
 
 @pytest.mark.parametrize(
-    "page", ["command", "calibration", "ladder", "llama-quantize", "report", "smoothing"]
+    "page",
+    [
+        "command",
+        "calibration",
+        "compressed-tensors",
+        "ladder",
+        "llama-quantize",
+        "report",
+        "smoothing",
+    ],
 )
 def test_examples_run(bitlathe, tmp_path, page):
     write_llama_gguf(tmp_path / "model.gguf", layers=1, hidden=256)
+    if page == "compressed-tensors":
+        write_checkpoint(tmp_path / "checkpoint")
     (tmp_path / "text.txt").write_text(TEXT * 20)
     (tmp_path / "other.txt").write_text(TEXT.upper() * 10)
     for arguments in examples(f"docs/{page}.md", "bitlathe"):
         result = bitlathe.run(*arguments, cwd=tmp_path)
         assert result.returncode == 0 and result.stdout, (arguments, result.stderr)
+
+
+def run_python_examples(page):
+    blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+    assert blocks
+    exec("\n".join(blocks), {})
+
+
+def test_the_examples_for_pytorch_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_python_examples("docs/pytorch.md")
+
+
+@pytest.mark.models
+def test_the_guide_for_llama_cpp(bitlathe, tmp_path, monkeypatch):
+    # Spinning threads would crawl beside the other tests.
+    monkeypatch.setenv("OMP_WAIT_POLICY", "passive")
+    shutil.copy(ROOT / "README.md", tmp_path)
+    for arguments in examples("docs/guide-llama-cpp.md", "./dev run"):
+        report = bitlathe(*arguments, cwd=tmp_path)
+    assert report["kl_divergence"] < 0.1
+    (command,) = examples("docs/guide-llama-cpp.md", "./dev exec")
+    assert "Paris" in subprocess.check_output(command, cwd=tmp_path, text=True)
+
+
+@pytest.mark.models
+def test_the_guide_for_vllm(bitlathe, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(ROOT / "README.md", tmp_path)
+    (arguments,) = examples("docs/guide-vllm.md", "./dev run")
+    assert bitlathe(*arguments)["kl_divergence"] < 0.5
+    run_python_examples("docs/guide-vllm.md")
+    assert "Paris" in capsys.readouterr().out
+
+
+@pytest.mark.models
+@pytest.mark.filterwarnings("ignore")
+def test_the_guide_for_pytorch_and_onnx(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_python_examples("docs/guide-pytorch-onnx.md")
 
 
 @pytest.mark.models

@@ -57,7 +57,7 @@ def test_static_int8_is_accurate_and_runs_in_integer_kernels(quantize, source):
     assert (ran["QuantizeLinear"], ran["DequantizeLinear"]) == (1, 0)
     assert (report["calibration_samples"], report["held_out_samples"]) == (24, 8)
     assert report["output_bytes"] == output.stat().st_size < source.stat().st_size / 2.5
-    held_out = {"image": images(32)[3::4]}
+    held_out = {"image": images(32)[24:]}
     assert report["output_error"] == pytest.approx(error(source, output, held_out), rel=0.01)
     assert any("not faster" in text for text in report["warnings"]) == (report["speedup"] <= 1)
 
@@ -337,11 +337,16 @@ def test_the_guard_keeps_only_the_harmful_nodes(quantize, bitlathe, source, tmp_
     assert [node["name"] for node in report["in_float"]] == ["layer2", "layer5"]
     assert error(source, output, {"x": x}) < 0.1
     assert quantize(source, "--max-error", "inf", x=x)[1]["output_error"] > 0.5
-    strict = quantize(source, "--max-error", "0.015", x=x)[1]
+    # The last samples reach beyond the ranges of the others, unless they are the same again.
+    missed = quantize(source, "--max-error", "0.015", x=x)[1]
+    assert any("is over the limit of 1.5%" in warning for warning in missed["warnings"])
+    strict = quantize(source, "--max-error", "0.015", x=np.tile(x[:32], (2, 1)))[1]
     assert 2 < len(strict["in_float"]) < 8 and strict["output_error"] <= 0.015
+    np.savez(tmp_path / "samples.npz", x=x)
 
     output, report = quantize(source, "--validation", tmp_path / "samples.npz")
-    assert (report["form"], report["held_out_samples"]) == ("dynamic int8", 64)
+    assert report["form"] == "dynamic int8"
+    assert (report["choosing_samples"], report["held_out_samples"]) == (32, 32)
     assert [node["name"] for node in report["in_float"]] == ["layer2", "layer5"]
 
 
@@ -350,7 +355,9 @@ def test_a_node_kept_in_float_really_runs_in_float(quantize, source):
     x = b.conv(b.Relu(b.conv("image", 3, 8)), 8, 8, name="middle")
     b.conv(b.Relu(x), 8, 8, name="y")
     b.save(source, [value("image", ["n", 3, 16, 16])], [value("y", ["n", 8, 16, 16])])
-    output, report = quantize(source, "--override", "middle=f32", image=images(8))
+    output, report = quantize(
+        source, "--override", "middle=f32", "--max-error=inf", image=images(8)
+    )
     assert report["in_float"] == [
         {"name": "middle", "op": "Conv", "extra_bytes": 1728, "reason": "--override middle=f32"}
     ]
@@ -382,5 +389,6 @@ def test_a_sentence_encoder_from_the_hub(quantize):
     feeds = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
     seen, unseen = ({k: v[part] for k, v in feeds.items()} for part in (np.s_[:16], np.s_[16:]))
     output, report = quantize(f"hf://{repository}/onnx/model.onnx", **seen)
-    assert report["compression"] > 3.8
+    # Its error is near the limit, so the guard may keep a node in float.
+    assert report["compression"] > 3.5
     assert error(hf_hub_download(repository, "onnx/model.onnx"), output, unseen) < 0.11

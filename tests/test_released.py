@@ -29,7 +29,7 @@ def test_reports_keep_every_released_key(observed):
     assert not {job: keys for job, keys in lost.items() if keys}
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_stored_pickles_of_tensors_and_statistics_load(version):
     tensor, statistics = pickle.loads((FIXTURES / f"pickles-v{version}.pickle").read_bytes())[:2]
     assert tensor == bitlathe.quantize(WEIGHTS, "uint4,group:12")
@@ -54,7 +54,7 @@ def small_network(weights):
     return bitlathe.quantize(model, activations="exact", only_faster=False)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_stored_modules_and_state_dicts_load(version):
     import torch
 
@@ -67,6 +67,22 @@ def test_stored_modules_and_state_dicts_load(version):
     assert torch.equal(other(image), wanted)
 
 
+def test_a_stored_folder_and_a_graphs_weights_load():
+    import torch
+    import transformers
+
+    ids, wanted = torch.load(FIXTURES / "pretrained-v3" / "ids-and-states.pt")
+    model = transformers.AutoModel.from_pretrained(FIXTURES / "pretrained-v3")
+    assert model.h[0].mlp.c_fc.scheme == "int8,channel"
+    assert torch.allclose(model(ids)[0], wanted, atol=1e-4)
+
+    stored = torch.tensor(np.fromfile(FIXTURES / "operator-weights-v3.npz", np.uint8))
+    x = torch.linspace(-1, 1, 36)
+    assert torch.equal(
+        torch.ops.bitlathe.product(stored, [32, 36], x), small_network(WEIGHTS)[1](x)
+    )
+
+
 def test_what_a_later_release_stored_is_refused(monkeypatch):
     model = small_network(WEIGHTS)
     things = [model, model[1].quantized_weight, bitlathe.CalibrationData(), bitlathe.Hessian(2)]
@@ -76,5 +92,5 @@ def test_what_a_later_release_stored_is_refused(monkeypatch):
         lambda: model.load_state_dict(state),
         *(lambda p=p: pickle.loads(p) for p in pickles),
     ]:
-        with pytest.raises(bitlathe.Error, match=r"has version 2.*upgrade"):
+        with pytest.raises(bitlathe.Error, match=r"has version 3.*upgrade"):
             load()

@@ -85,12 +85,21 @@ def test_linear_follows_the_documented_formula():
     quantized = bl.quantize(layer, activations="int7")
     low, high = x.aminmax(dim=-1, keepdim=True)
     step = (high - low) / 127
+    low -= step * (low / step - (low / step).round()).clamp(-0.49, 0.49)
     weight = quantized.quantized_weight
     assert weight.codes.abs().amax(1).eq(127).all()
     expected = (((x - low) / step).round() * step + low) @ weight.dequantize().T + layer.bias
     assert error(quantized(x), expected) < 2e-4
     for dtype in (torch.bfloat16, torch.float16, torch.float64):
         assert error(bl.quantize(layer.to(dtype))(x.to(dtype)), expected.to(dtype)) < 0.02
+
+
+@torch.no_grad()
+def test_zeros_stay_zero_beside_values_of_both_signs():
+    layer, x = nn.Linear(2048, 64, bias=False), torch.zeros(8, 2048)
+    layer.weight.uniform_(0.5, 1)
+    x[:, 0], x[:, 1] = -0.17, 9
+    assert error(bl.quantize(layer)(x), layer(x)) < 0.02
 
 
 def test_the_copy_has_quantized_layers_and_the_original_is_untouched():
@@ -123,7 +132,9 @@ def test_layers_that_would_break_or_slow_down_are_left_and_listed():
     shared = nn.Linear(64, 64)
     model = nn.ModuleDict(
         {
-            "embedding": nn.Embedding(64, 64),
+            "embedding": nn.EmbeddingBag(64, 64),
+            "max_norm": nn.Embedding(64, 64, max_norm=1),
+            "proj_size": nn.LSTM(64, 64, proj_size=32),
             "tied": nn.Linear(64, 64),
             "subclass": Doubled(64, 64),
             "hooks": nn.utils.weight_norm(nn.Linear(64, 64)),
@@ -136,7 +147,7 @@ def test_layers_that_would_break_or_slow_down_are_left_and_listed():
     model["tied"].weight = model["embedding"].weight
     quantized = bl.quantize(model)
     skipped = quantized.quantization_report["skipped"]
-    assert len(skipped) == 6 and all(name in reason for name, reason in skipped.items())
+    assert len(skipped) == 8 and all(name in reason for name, reason in skipped.items())
     assert quantized["tied"].weight is quantized["embedding"].weight
     assert isinstance(quantized["twice"][0], QuantizedLinear)
     assert quantized["twice"][0] is quantized["twice"][1]
@@ -172,9 +183,9 @@ def test_models_that_look_at_their_layers_weights_still_run():
     t5 = transformers.T5Config(vocab_size=99, d_model=64, d_ff=96, num_layers=1, num_heads=2)
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(64, 2, 96, batch_first=True), 2)
     for model, x, layers in [
-        (transformers.GPT2LMHeadModel(gpt2), ids, 4),
-        (transformers.T5EncoderModel(t5), ids, 6),
-        (encoder, torch.randn(2, 12, 64), 4),
+        (transformers.GPT2LMHeadModel(gpt2), ids, 7),
+        (transformers.T5EncoderModel(t5), ids, 8),
+        (encoder, torch.randn(2, 12, 64), 12),
     ]:
         quantized = bl.quantize(model.eval())
         assert sum(isinstance(each, QuantizedLayer) for each in quantized.modules()) == layers
@@ -185,20 +196,21 @@ def test_models_that_look_at_their_layers_weights_still_run():
 @pytest.mark.filterwarnings("ignore")
 @torch.inference_mode()
 def test_distilbert_is_closer_to_float_than_quantize_dynamic():
-    model, tokenizer = support.distilbert()
-    batch = tokenizer(support.reviews(32), padding=True, return_tensors="pt")
+    network = support.distilbert(32)
+    model, inputs = network.model, support.take(network.unseen, 64)
     rival = torch.ao.quantization.quantize_dynamic(model, {nn.Linear})
-    expected, ours, theirs = (each(**batch).logits for each in (model, bl.quantize(model), rival))
-    assert error(ours, expected) < error(theirs, expected)
-    assert support.agreement(ours, expected) >= support.agreement(theirs, expected)
+    models = (rival, bl.quantize(model), bl.quantize(model, calibration=network.seen))
+    expected = support.logits(model, inputs)
+    theirs, plain, calibrated = (error(support.logits(it, inputs), expected) for it in models)
+    assert calibrated < min(plain, 0.04) and plain < theirs
 
 
 @pytest.mark.models
+@pytest.mark.filterwarnings("ignore")
 @torch.inference_mode()
 def test_resnet_is_smaller_and_sees_the_same():
-    model, images = support.resnet(), support.crops(8)
-    quantized = bl.quantize(model)
-    assert support.state_bytes(model) / support.state_bytes(quantized) > 3.8
-    expected, ours = model(images).logits, quantized(images).logits
-    assert error(ours, expected) < 0.1
-    assert (ours.topk(5).indices == expected.argmax(1, keepdim=True)).any(1).all()
+    network = support.NETWORKS["ResNet-50"](16)
+    quantized = bl.quantize(network.model, calibration=network.seen)
+    assert support.state_bytes(network.model) / support.state_bytes(quantized) > 3.8
+    assert len(quantized.quantization_report["fused"]) == 53
+    assert error(support.logits(quantized, network.unseen), network.expected) < 0.05

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -27,17 +28,19 @@ struct QuantizeFileOptions {
   std::string granularity = {};
   /// Each is "REGEX=SCHEME". The first whose expression is found in a tensor's name decides.
   std::vector<std::string> overrides = {};
-  /// For GGUF or a folder, a file of text, or "auto" for text that the model writes itself. For ONNX, samples
-  /// of the inputs.
+  /// For GGUF or a folder, a file of text, or "auto" for text that the model writes itself. For
+  /// ONNX, samples of the inputs.
   std::string calibration = {};
 
   /// For GGUF: an importance matrix from llama-imatrix.
   std::filesystem::path imatrix = {};
   /// For GGUF or a folder: how much text to calibrate on; 0 for 16,384.
   std::size_t tokens = 0;
-  /// For GGUF or a folder: in place of a scheme, the most that the output may take, as "90MB" or "4.2bpw".
+  /// For GGUF or a folder: in place of a scheme, the most that the output may take, as "90MB" or
+  /// "4.2bpw".
   std::string size = {};
-  /// For GGUF or a folder: what calibration may take, such as "8GB"; empty for half of the machine's memory.
+  /// For GGUF or a folder: what calibration may take, such as "8GB"; empty for half of the
+  /// machine's memory.
   std::string max_memory = {};
 
   /// For ONNX: the samples to measure on. Empty holds out some of `calibration`.
@@ -60,21 +63,23 @@ struct QuantizeFileOptions {
   /// For GGUF: where to write the checkpoint's vision tower, which is otherwise left out.
   std::filesystem::path mmproj = {};
 
-  /// For GGUF or a folder: every source of text, where there are several. `calibration` may be empty, or the
-  /// first.
+  /// For GGUF or a folder: every source of text, where there are several. `calibration` may be
+  /// empty, or the first.
   std::vector<std::string> calibrations = {};
-  /// For GGUF or a folder: --context, the tokens in a chunk of text; 0 for 512, or fewer if the model needs.
+  /// For GGUF or a folder: --context, the tokens in a chunk of text; 0 for 512, or fewer if the
+  /// model needs.
   std::size_t context_tokens = 0;
-  /// For GGUF or a folder: where the model runs: "auto" (or empty), "cpu", or the name of a ggml device.
+  /// For GGUF or a folder: where the model runs: "auto" (or empty), "cpu", or the name of a ggml
+  /// device.
   std::string device = {};
   /// For GGUF: machines that share the calibration. The command has no flag for it.
   Cluster cluster = {};
 
-  /// For GGUF or a folder, with `calibration` or `imatrix`: rescale channels so that activations round better.
-  /// Adapters and imatrices that were made for the input do not fit the output.
+  /// For GGUF or a folder, with `calibration` or `imatrix`: rescale channels so that activations
+  /// round better. Adapters and imatrices that were made for the input do not fit the output.
   bool smooth = false;
-  /// For GGUF or a folder, with `calibration` or `size`: "default" (or empty), or "high", which loses less and
-  /// takes two to three times as long.
+  /// For GGUF or a folder, with `calibration` or `size`: "default" (or empty), or "high", which
+  /// loses less and takes two to three times as long.
   std::string effort = {};
 
   /// For GGUF: every scheme and every size, where there are several. `scheme` and `size` may be
@@ -85,6 +90,9 @@ struct QuantizeFileOptions {
   std::string split_size = {};
   /// For a folder, with `calibration`: "fp8" adds scales for a key-value cache of that type.
   std::string kv_cache = {};
+  /// For ONNX: scores the model in a file, and higher is better. `max_error` is then the most that
+  /// the score may fall. The command has no flag for it.
+  std::function<double(const std::filesystem::path& model)> metric = {};
 };
 
 Report quantize_file(const QuantizeFileOptions& options,

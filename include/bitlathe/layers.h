@@ -5,7 +5,10 @@
 
 #include <array>
 #include <cstddef>
+#include <cstdint>
+#include <limits>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "bitlathe/context.h"
@@ -25,6 +28,23 @@ struct LayerOptions {
 /// layer with codes of 4 bits or fewer, 32 neighbours. `rank` is the weights'.
 Granularity layer_granularity(DType dtype, std::size_t rank);
 
+/// What a layer does along with its product, while the values are in the cache:
+///
+///     output = clamp(product(input * input_scales) * output_scales + bias)
+///
+/// An empty list does nothing.
+struct LayerSteps {
+  Activations activations = Activations::Int7;
+  /// For each input channel.
+  std::vector<float> input_scales = {};
+  /// For each output.
+  std::vector<float> output_scales = {};
+  std::vector<float> bias = {};
+  /// A ReLU has the lowest 0. NaN stays NaN.
+  float lowest = -std::numeric_limits<float>::infinity();
+  float highest = std::numeric_limits<float>::infinity();
+};
+
 class QuantizedLinear {
  public:
   /// `weight` is [outputs, inputs], and `bias` is [outputs].
@@ -36,6 +56,12 @@ class QuantizedLinear {
   [[nodiscard]] TensorData forward(const TensorData& input,
                                    const Context& context = Context::shared()) const;
 
+  /// A layer that shares these weights, with those steps in place of its bias and activations.
+  [[nodiscard]] QuantizedLinear with_steps(LayerSteps steps) const;
+  /// The weights of some outputs as F32 [count, inputs], as an embedding looks them up.
+  [[nodiscard]] TensorData rows(std::span<const std::int64_t> outputs,
+                                const Context& context = Context::shared()) const;
+
   /// The quantized weight, from which the same layer can be made again.
   [[nodiscard]] TensorData weight() const { return weights_.unpack(); }
   /// The memory that the layer holds.
@@ -43,8 +69,7 @@ class QuantizedLinear {
 
  private:
   PackedWeights weights_;
-  std::vector<float> bias_;
-  Activations activations_;
+  LayerSteps steps_;
 };
 
 /// Each pair is {height, width}.
@@ -69,6 +94,9 @@ class QuantizedConv2d {
   [[nodiscard]] TensorData forward(const TensorData& input,
                                    const Context& context = Context::shared()) const;
 
+  /// A layer that shares these weights, with those steps in place of its bias and activations.
+  [[nodiscard]] QuantizedConv2d with_steps(const LayerSteps& steps) const;
+
   /// The quantized weight, from which the same layer can be made again.
   [[nodiscard]] TensorData weight() const;
   /// The memory that the layer holds.
@@ -78,9 +106,27 @@ class QuantizedConv2d {
   TensorMeta meta_;
   /// For each group, [outputs, height * width * channels].
   std::vector<PackedWeights> groups_;
-  std::vector<float> bias_;
+  /// For each group too, with an input scale for each of those columns.
+  std::vector<LayerSteps> steps_;
   ConvGeometry geometry_;
-  Activations activations_;
+};
+
+/// One direction of an LSTM or GRU layer, with its gates in PyTorch's order.
+struct Recurrence {
+  enum class Cell : std::uint8_t { Lstm, Gru };
+
+  Cell cell;
+  /// From the hidden state, of some width, to the gates.
+  QuantizedLinear hidden;
+  /// How many sequences each step has. Longer sequences come first, so the counts never rise.
+  std::vector<std::size_t> batch_sizes;
+  bool backwards = false;
+
+  /// `gates` is the inputs' share, [sum of batch_sizes, 4 or 3 widths], in the order of the steps.
+  /// `state` is [2 * sequences, width]: the hidden states and then the cells, which a GRU leaves
+  /// alone. Gives the hidden state of each of those rows, and below them the last `state`.
+  [[nodiscard]] TensorData forward(const TensorData& gates, const TensorData& state,
+                                   const Context& context = Context::shared()) const;
 };
 
 }  // namespace bitlathe

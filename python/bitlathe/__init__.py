@@ -21,6 +21,7 @@ from bitlathe._hessian import Hessian
 from bitlathe._quantize import ErrorMeasures, load, measure_error, quantize, save
 from bitlathe._tensor import QuantizedTensor, matmul
 from bitlathe._threads import get_num_threads, set_num_threads
+from bitlathe._transformers_hook import teach_transformers as _teach_transformers
 
 __version__: str = _core.version()
 __all__ = [
@@ -49,3 +50,5 @@ __all__ = [
 # Pickles then name the classes by where they are public, not by the files that hold them.
 for _type in (CalibrationData, Error, ErrorMeasures, Hessian, QuantizedTensor):
     _type.__module__ = __name__
+
+_teach_transformers()

@@ -81,6 +81,7 @@ def quantize_file(
     max_memory: str | None = None,
     validation: PathLike | None = None,
     max_error: float | None = None,
+    metric: Callable[[str], float] | None = None,
     range: str | None = None,
     report: PathLike | None = None,
     force: bool = False,
@@ -97,6 +98,8 @@ def quantize_file(
         scheme: For GGUF this and `size` may be lists, with "{scheme}" in the output's name.
         overrides: {regex: scheme}, or "REGEX=SCHEME" texts. The first that matches a name decides.
         calibration: A path, "auto", or for a language model a list of those.
+        metric: For ONNX: scores the model at a path, and higher is better. `max_error` is then the
+            most that the score may fall.
         ray: Share the calibration among the machines of a running Ray cluster.
     """
     input, lora = _source(input), _sources(lora)
@@ -106,12 +109,16 @@ def quantize_file(
     values = dict(locals())
     for name in ("calibration", "scheme", "size"):
         values[f"{name}s"] = _paths(values.pop(name) or ())
+    if values.pop("metric") is not None and not needs_program(values):
+        raise Error("a metric applies only to ONNX output")
     if values.pop("ray"):
         if needs_program(values):
             raise Error("ray=True applies only to GGUF output", "InvalidArgument")
         values["cluster"] = ray_cluster(partial(_quantize_part, os.getcwd(), dict(values)))
     options = _filled(_core.QuantizeFileOptions(), values)
-    return _run("quantize", values, lambda: _core.quantize_file(options, context()))
+    return _run(
+        "quantize", values | {"metric": metric}, lambda: _core.quantize_file(options, context())
+    )
 
 
 def dequantize_file(input: PathLike, output: PathLike) -> Report:

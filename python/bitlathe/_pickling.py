@@ -3,7 +3,7 @@
 from bitlathe._errors import Error
 
 #: Version 1 is what the first release wrote, without a number.
-VERSION = 2
+VERSION = 3
 
 
 def check_version(version: int, what: str) -> None:

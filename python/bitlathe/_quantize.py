@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar, overload
 
@@ -37,6 +37,9 @@ def quantize(
     exclude: str | Iterable[str | type] = (),
     activations: Activations = "auto",
     only_faster: bool = True,
+    calibration: Any = None,
+    max_error: float | None = None,
+    metric: Callable[..., Any] | None = None,
 ) -> _M: ...
 @overload
 def quantize(
@@ -56,8 +59,8 @@ def quantize(
     """Quantizes an array or a PyTorch model. The source is left as it is.
 
     An array, of any float type, gives a `QuantizedTensor`. A `torch.nn.Module` gives a copy for
-    inference in which nn.Linear, nn.Conv2d and transformers' Conv1D are replaced at any depth. Its
-    `quantization_report` lists them, and each one left alone with the reason.
+    inference in which linear, convolutional, recurrent, attention and embedding layers are replaced
+    at any depth. Its `quantization_report` lists them, and each one left alone with the reason.
 
     Args:
         scheme: A type, then any options after commas: "int8", "uint4,group:32", "nf4", "q4_k".
@@ -66,6 +69,11 @@ def quantize(
         scales, zero_points: For arrays: parameters to use instead of fitting the data's range.
         calibration, method: For arrays: statistics to take the range from, and how; see
             `CalibrationData.range`.
+        calibration: For models: real inputs, as a DataLoader, tensors, tuples or dicts. The layers
+            are fitted to most of them, and the others measure the error.
+        max_error: For models: the most relative error in any output, or with `metric` the most
+            that it may fall. The fewest layers stay in float, or at more bits, to meet it.
+        metric: For models: `metric(model)` or `metric(outputs, targets)`. Higher is better.
         hessian: For a matrix [outputs, columns]: what it multiplies. It is then rounded with error
             feedback, which keeps its products close instead of its weights.
         exclude: For models: classes, or names with * and ? as wildcards, to leave in float with
@@ -76,7 +84,7 @@ def quantize(
     if granularity is not None:
         scheme = f"{scheme},{granularity}"
     if is_torch(source, "Module"):
-        from bitlathe._convert import quantize_module
+        from bitlathe.nn._convert import quantize_module
 
         return quantize_module(source, scheme, **options)
     if isinstance(source, str | os.PathLike):

@@ -3,10 +3,12 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "bitlathe/culprits.h"
 
 namespace bitlathe::python {
 namespace {
@@ -80,6 +82,16 @@ void bind_commands(nb::module_& module) {
   module.def("dequantize_file", dequantize_file, Long());
   module.def("inspect_file", inspect_file, Long());
   module.def("list_schemes", list_schemes);
+
+  module.def("error_to_aim_at", error_to_aim_at);
+  module.def("find_culprits",
+             [](std::size_t layers, const decltype(CulpritTrials::error_of)& error_of,
+                const decltype(CulpritTrials::is_met)& is_met) {
+               std::vector<std::pair<std::size_t, double>> found;
+               for (const Culprit& it : find_culprits({layers, error_of, is_met}))
+                 found.emplace_back(it.layer, it.error);
+               return found;
+             });
 }
 
 }  // namespace bitlathe::python

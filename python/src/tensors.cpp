@@ -14,6 +14,7 @@
 #include "bindings.h"
 #include "bitlathe/files.h"
 #include "bitlathe/hessian.h"
+#include "bitlathe/layer_calibration.h"
 #include "bitlathe/layers.h"
 #include "bitlathe/quantize.h"
 
@@ -223,6 +224,7 @@ nb::class_<Layer> bind_layer(nb::module_& module, const char* name) {
            [](const Layer& it, const TensorData& input, const Context& context) {
              return floats_from([&] { return it.forward(input, context); });
            })
+      .def("with_steps", &Layer::with_steps)
       .def("weight", &Layer::weight, Long())
       .def_prop_ro("byte_size", &Layer::byte_size);
 }
@@ -252,7 +254,45 @@ void bind_products(nb::module_& module) {
   using Pair = std::array<std::size_t, 2>;
   nb::class_<LayerOptions>(module, "LayerOptions").def(nb::init<Scheme, Activations>());
   nb::class_<ConvGeometry>(module, "ConvGeometry").def(nb::init<Pair, Pair, Pair, std::size_t>());
+  nb::class_<LayerSteps>(module, "LayerSteps")
+      .def("__init__", [](LayerSteps* self, Activations activations,
+                          const Flat<float>& input_scales, const Flat<float>& output_scales,
+                          const Flat<float>& bias, float lowest, float highest) {
+        new (self) LayerSteps{activations,
+                              to_vector(input_scales),
+
+                              to_vector(output_scales),
+                              to_vector(bias),
+                              lowest,
+                              highest};
+      });
+  nb::class_<LayerCalibration>(module, "LayerCalibration")
+      .def(nb::init<const TensorData&, std::size_t>())
+      .def(
+          "update",
+          [](LayerCalibration& it, const Flat<float>& vectors, const Context& context) {
+            it.update({vectors.data(), vectors.size()}, context);
+          },
+          Long())
+      .def("fit", &LayerCalibration::fit, Long());
+  nb::class_<FittedLayer>(module, "FittedLayer")
+      .def_ro("weight", &FittedLayer::weight)
+      .def_ro("input_scales", &FittedLayer::input_scales)
+      .def_ro("bias_correction", &FittedLayer::bias_correction);
   bind_layer<QuantizedLinear>(module, "Linear")
+      .def(
+          "rows",
+          [](const QuantizedLinear& it, const Flat<std::int64_t>& outputs, const Context& context) {
+            return floats_from([&] { return it.rows({outputs.data(), outputs.size()}, context); });
+          })
+      .def("recur",
+           [](const QuantizedLinear& it, const TensorData& gates, const TensorData& state,
+              const std::vector<std::size_t>& batch_sizes, bool is_lstm, bool backwards,
+              const Context& context) {
+             using enum Recurrence::Cell;
+             const Recurrence recurrence = {is_lstm ? Lstm : Gru, it, batch_sizes, backwards};
+             return floats_from([&] { return recurrence.forward(gates, state, context); });
+           })
       .def(nb::init<const TensorData&, const Bias&, const LayerOptions&, const Context&>(),
            nb::arg("weight"), nb::arg("bias").none(), nb::arg("options"), nb::arg("context"),
            Long());

@@ -64,7 +64,8 @@ std::size_t measuring_chunks(std::size_t chunks);
 
 /// Compares each finished file with the model, on text that calibration did not see, and gives its
 /// figures after `fields`. Any outcomes get their divergences.
-using Evaluator = std::function<std::vector<Record>(std::span<const GgufModel>, std::span<Outcome>)>;
+using Evaluator =
+    std::function<std::vector<Record>(std::span<const GgufModel>, std::span<Outcome>)>;
 Evaluator evaluator_for(std::shared_ptr<const Calibration> calibration, Record fields);
 
 }  // namespace bitlathe

@@ -135,7 +135,8 @@ std::vector<TokenScore> score_tokens(const Predictor& first, const RunnableModel
                                      const TextChunks& text, StageHooks hooks = {}) {
   const RunnableModel& original = first.runner.model();
   const Resources& resources = first.runner.resources();
-  const Predictor second(quantized, text, resources, first.kernels, "running the quantized model", std::move(hooks));
+  const Predictor second(quantized, text, resources, first.kernels, "running the quantized model",
+                         std::move(hooks));
   const StageWeights first_head = original.load(*first.graph, first.runner.stage());
   const StageWeights second_head = quantized.load(*second.graph, second.runner.stage());
 
@@ -216,7 +217,8 @@ std::vector<Record> compare_predictions(const RunnableModel& original,
   std::vector<Record> records;
   for (const GgufModel& other : others) {
     const std::vector<TokenScore> scores =
-        score_tokens(first, RunnableModel(other, original.device(), original.context()), text, input_rounding_of(other));
+        score_tokens(first, RunnableModel(other, original.device(), original.context()), text,
+                     input_rounding_of(other));
     records.push_back(summarize(scores));
     if (!splits) continue;
     append(records.back(), split_divergence(mean_score(scores, &TokenScore::divergence), original,

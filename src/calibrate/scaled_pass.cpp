@@ -123,6 +123,7 @@ RoundingSummary round_scaled_tensors(std::span<ScaledJob> jobs, const Calibratio
   const TextChunks& text = calibration.text.chunks;
   const auto graph = calibration.model->trace(text, text.front().size());
   std::vector<std::string> names;
+  names.reserve(left.size());
   for (const auto& [name, waiting] : left) names.push_back(name);
   visit_sites(calibration, *graph, sites_of(*graph, names), [&](const SiteInputs& inputs) {
     // Those that can share a factor.
@@ -132,6 +133,7 @@ RoundingSummary round_scaled_tensors(std::span<ScaledJob> jobs, const Calibratio
         alike[{job->place->matrix, *job->place->columns}].push_back(job);
     }
     std::vector<std::vector<ScaledJob*>> groups;
+    groups.reserve(alike.size());
     for (auto& [key, group] : alike) groups.push_back(std::move(group));
     for_each_on_workers(
         context, {}, groups.size(), calibration.resources.rounders,

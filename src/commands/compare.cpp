@@ -13,9 +13,9 @@
 #include "core/fail.h"
 #include "core/parallel.h"
 #include "engine/strips.h"
+#include "files/io/json.h"
 #include "files/io/paths.h"
 #include "files/stored/decoded.h"
-#include "files/io/json.h"
 #include "files/tensor_file/tensor_file.h"
 #include "models/compressed_tensors/experts.h"
 #include "models/open_tensors.h"
@@ -141,8 +141,8 @@ void match_experts(TensorFile& original, const TensorFile& quantized) {
 
 /// The files' tensors are changed to suit each other. `outcomes` may be null.
 Report compare_pair(const CompareFilesOptions& options, TensorFile original,
-                    const std::string& name, TensorFile quantized,
-                    std::vector<Outcome>* outcomes, const Context& context) {
+                    const std::string& name, TensorFile quantized, std::vector<Outcome>* outcomes,
+                    const Context& context) {
   for (const TensorFile* file : {&original, &quantized}) {
     if (options.data.empty() || file->container == Container::Gguf || is_checkpoint(*file))
       continue;

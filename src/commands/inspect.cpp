@@ -68,7 +68,7 @@ Report inspect_file(const std::string& input, const Context& context) {
                       bytes_field("input_bytes", "size", total_size(file.files)),
                       bits_per_weight_field(totals.bytes(), totals.weights())},
           .tables = {metadata, tensors, totals.table()},
-.warnings = warnings};
+          .warnings = warnings};
 }
 
 }  // namespace bitlathe

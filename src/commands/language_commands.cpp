@@ -104,7 +104,8 @@ void compare_language_models(const CompareFilesOptions& options, std::span<const
       budget.share_out(recipe.memory_limit, std::filesystem::temp_directory_path());
   const std::vector<Record> figures =
       compare_predictions(run.model, others, text, resources, !outcomes.empty());
-  if (!outcomes.empty() && !is_packed_checkpoint(others.front())) measure_divergences(run.model, text, outcomes, recipe.memory_limit);
+  if (!outcomes.empty() && !is_packed_checkpoint(others.front()))
+    measure_divergences(run.model, text, outcomes, recipe.memory_limit);
   for (std::size_t i = 0; i < reports.size(); ++i) {
     reports[i].summary.push_back(text_field("data", "run on", options.data));
     append(reports[i].summary, figures[i]);

@@ -71,6 +71,7 @@ void check_outputs(const QuantizeFileOptions& options, OutputKind kind) {
       {"an ONNX model",  has_ending(options.input, ".onnx"), ToOnnx},
       {"--validation",   !options.validation.empty(),        ToOnnx},
       {"--max-error",    options.max_error.has_value(),      ToOnnx},
+      {"a metric",       options.metric != nullptr,          ToOnnx},
       {"--range",        !options.range.empty(),             ToOnnx},
       {"--granularity",  !options.granularity.empty(),       ToTensorFile | ToCheckpoint | ToOnnx},
       {"--lora",         !options.lora.empty(),              ToGguf},
@@ -203,7 +204,7 @@ Recipe recipe_for(const QuantizeFileOptions& options) {
       "--mmproj names a second file to write, so it must end in .gguf and differ from the output");
   refuse(!(options.max_error.value_or(0) >= 0),
          "--max-error is a share of the output, such as 0.05, or inf for no limit");
-  refuse(options.max_error && !is_calibrated && options.validation.empty(),
+  refuse(options.max_error && !is_calibrated && options.validation.empty() && !options.metric,
          "--max-error needs samples to measure on; pass --calibration or --validation");
 
   Recipe recipe = {.input = options.input,
@@ -217,9 +218,10 @@ Recipe recipe_for(const QuantizeFileOptions& options) {
                    .cluster = options.cluster,
                    .validation = options.validation,
                    .max_error = options.max_error,
+                   .metric = options.metric,
                    .is_ladder = is_ladder,
                    .smooths = options.smooth,
-.scales_kv_cache = !options.kv_cache.empty(),
+                   .scales_kv_cache = !options.kv_cache.empty(),
                    .locates_loss = is_web_page(options.report) && !is_ladder,
                    .replaces_folder = options.force,
                    .dry_run = options.dry_run};

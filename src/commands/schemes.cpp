@@ -55,7 +55,8 @@ Report list_schemes() {
     onnx.rows.push_back(
         {text_field("name", "name", name), text_field("description", "description", description)});
   }
-  Table folders{"folder_schemes", "Schemes, for --scheme and --override with a folder as output", {}};
+  Table folders{
+      "folder_schemes", "Schemes, for --scheme and --override with a folder as output", {}};
   for (const NamedFolderScheme& named : folder_schemes()) {
     folders.rows.push_back({text_field("name", "name", named.name),
                             text_field("description", "description", named.description)});

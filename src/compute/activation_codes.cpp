@@ -9,6 +9,7 @@
 #include "codecs/ranges.h"
 #include "codecs/scaled.h"
 #include "compute/integer_kernel.h"
+#include "compute/reused_memory.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "compute/activation_codes.cpp"
@@ -66,7 +67,8 @@ ActivationCodes::ActivationCodes(const IntegerPanels& weights, std::size_t rows,
       parts_((bits == 8 || rows == 1) && !weights.nibbles && !has_quad_products() ? 2 : 1),
       // An odd number of cache lines keeps a tile's rows out of each other's cache sets.
       stride_((divide_up(weights.inputs, 64) | 1) * 64),
-      codes_(std::make_unique_for_overwrite<std::uint8_t[]>(rows * parts_ * stride_)),
+      memory_(reused_tensor({rows * parts_, stride_}, DType::U8)),
+      codes_(memory_.as_mut_slice<std::uint8_t>().data()),
       params_(std::make_unique_for_overwrite<SegmentParams[]>(rows * weights.segments)) {}
 
 void ActivationCodes::quantize_row(std::size_t row, const float* values) {
@@ -75,10 +77,15 @@ void ActivationCodes::quantize_row(std::size_t row, const float* values) {
     const std::size_t begin = segment * weights_.segment_inputs;
     const std::size_t count = std::min(weights_.segment_inputs, weights_.inputs - begin);
     const Range range = range_of({values + begin, count});
-    const float origin = weights_.nibbles ? 0 : range.min;
     const float width = weights_.nibbles ? largest_magnitude(range) : range.max - range.min;
     const bool finite = is_finite(range) && std::isfinite(width);
     const float scale = finite ? width / top : std::numeric_limits<float>::quiet_NaN();
+    float origin = weights_.nibbles ? 0 : range.min;
+    // Zero must be a level. After a GELU most values are next to it, and would all err alike. The
+    // levels move by less than half a step, so that the extremes still round to the end codes.
+    if (origin < 0 && range.max > 0 && std::isnormal(scale))
+      origin -=
+          scale * std::clamp(origin / scale - std::floor(origin / scale + 0.5F), -0.49F, 0.49F);
     params(row)[segment] = {scale, origin, 0, 0, 0};
     if (std::isnormal(scale)) {
       HWY_DYNAMIC_DISPATCH(round_to_bytes)

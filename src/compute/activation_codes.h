@@ -37,7 +37,7 @@ class ActivationCodes {
   /// Between stored rows.
   [[nodiscard]] std::size_t stride() const { return stride_; }
   [[nodiscard]] std::uint8_t* codes(std::size_t row) const {
-    return codes_.get() + row * parts_ * stride_;
+    return codes_ + row * parts_ * stride_;
   }
   [[nodiscard]] SegmentParams* params(std::size_t row) const {
     return params_.get() + row * weights_.segments;
@@ -50,7 +50,8 @@ class ActivationCodes {
   int bits_;
   std::size_t parts_;
   std::size_t stride_;
-  std::unique_ptr<std::uint8_t[]> codes_;
+  TensorData memory_;
+  std::uint8_t* codes_;
   std::unique_ptr<SegmentParams[]> params_;
 };
 

@@ -112,6 +112,19 @@ void decode_strip(const IntegerPanels& weights, std::size_t first_output, std::s
   }
 }
 
+void scale_columns(const float* in, std::size_t rows, std::span<const float> scales, float* out) {
+  const DF df;
+  const std::size_t columns = scales.size();
+  for (std::size_t row = 0; row < rows; ++row, in += columns, out += columns) {
+    std::size_t i = 0;
+    for (; i + kLanes <= columns; i += kLanes) {
+      const VF scaled = hn::Mul(hn::LoadU(df, in + i), hn::LoadU(df, &scales[i]));
+      hn::StoreU(scaled, df, out + i);
+    }
+    for (; i < columns; ++i) out[i] = in[i] * scales[i];
+  }
+}
+
 void transpose(const float* in, std::size_t in_stride, std::size_t rows, std::size_t columns,
                float* out, std::size_t out_stride) {
   const hn::FixedTag<float, 4> d4;
@@ -155,7 +168,12 @@ namespace bitlathe {
 HWY_EXPORT(add_outer_products);
 HWY_EXPORT(add_dot_products);
 HWY_EXPORT(decode_strip);
+HWY_EXPORT(scale_columns);
 HWY_EXPORT(transpose);
+
+void scale_columns(const float* in, std::size_t rows, std::span<const float> scales, float* out) {
+  HWY_DYNAMIC_DISPATCH(scale_columns)(in, rows, scales, out);
+}
 
 void add_outer_products(const BlockProduct& product) {
   HWY_DYNAMIC_DISPATCH(add_outer_products)(product);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
 
 #include "compute/integer_panels.h"
 
@@ -30,6 +31,9 @@ void add_dot_products(const BlockProduct& product);
 /// block has room for `count` rounded up to one.
 void decode_strip(const IntegerPanels& weights, std::size_t first_output, std::size_t first_input,
                   std::size_t count, float* block);
+
+/// For each row, out = in * scales. The two may be the same rows.
+void scale_columns(const float* in, std::size_t rows, std::span<const float> scales, float* out);
 
 /// out[column][row] = in[row][column]
 void transpose(const float* in, std::size_t in_stride, std::size_t rows, std::size_t columns,

@@ -9,6 +9,7 @@
 #include "compute/integer_kernel.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 
@@ -207,9 +208,11 @@ HWY_NOINLINE const std::uint8_t* multiply_tile(const StripProduct& product, std:
   const std::size_t first_param = weights.param_at(product.first_output + output, 0);
   at.activations = product.activations.codes(product.first_row + row);
 
+  const StripEnding& ending = product.ending;
   VF results[Rows][kVectors];
   for_each_sum<Rows>([&](std::size_t r, std::size_t v) BITLATHE_INLINE_LAMBDA {
-    results[r][v] = hn::LoadU(DF(), product.bias + output + v * kLanes);
+    results[r][v] =
+        ending.is_plain ? hn::LoadU(DF(), &ending.bias[output + v * kLanes]) : hn::Zero(DF());
   });
   for (std::size_t segment = 0; segment < segments; ++segment) {
     VI totals[Rows * Parts][kVectors];
@@ -224,6 +227,18 @@ HWY_NOINLINE const std::uint8_t* multiply_tile(const StripProduct& product, std:
       });
       add_scaled(weights, first_param + segment * kStripOutputs, params[r * segments + segment],
                  sums, results[r]);
+    });
+  }
+  if (!ending.is_plain) {
+    const VF lowest = hn::Set(DF(), ending.lowest);
+    const VF highest = hn::Set(DF(), ending.highest);
+    for_each_sum<Rows>([&](std::size_t r, std::size_t v) BITLATHE_INLINE_LAMBDA {
+      const VF value =
+          hn::MulAdd(results[r][v], hn::LoadU(DF(), &ending.scales[output + v * kLanes]),
+                     hn::LoadU(DF(), &ending.bias[output + v * kLanes]));
+      // NaN has every bit of the comparison set, and so stays NaN.
+      results[r][v] =
+          hn::Or(hn::Min(hn::Max(value, lowest), highest), hn::VecFromMask(DF(), hn::IsNaN(value)));
     });
   }
   float* const out = product.out + row * product.out_stride + output;
@@ -281,6 +296,17 @@ namespace bitlathe {
 
 HWY_EXPORT(multiply_strip);
 HWY_EXPORT(has_quad_products);
+
+StripEnding::StripEnding(const LayerSteps& steps, std::size_t first_output, std::size_t outputs)
+    : is_plain(steps.output_scales.empty() && steps.lowest == -INFINITY &&
+               steps.highest == INFINITY),
+      lowest(steps.lowest),
+      highest(steps.highest) {
+  scales.fill(1);
+  if (!steps.bias.empty()) std::copy_n(&steps.bias[first_output], outputs, bias.begin());
+  if (!steps.output_scales.empty())
+    std::copy_n(&steps.output_scales[first_output], outputs, scales.begin());
+}
 
 void multiply_strip(const StripProduct& product) { HWY_DYNAMIC_DISPATCH(multiply_strip)(product); }
 bool has_quad_products() { return HWY_DYNAMIC_DISPATCH(has_quad_products)(); }

@@ -216,15 +216,23 @@ TensorData IntegerPanels::unpack(const TensorMeta& meta, WeightLayout layout) co
   std::byte* out = result.as_mut_bytes().data();
   const bool transposed = layout == WeightLayout::InputsByOutputs;
   for (std::size_t output = 0; output < outputs; ++output) {
-    const std::uint8_t* in = panel(output / kPanelOutputs) + output % kPanelOutputs * 4;
     for (std::size_t i = 0; i < inputs; ++i) {
-      const int stored = nibbles ? (in[i / 8 * kStepBytes + i % 4] >> (i & 4)) & 15
-                                 : in[i / 4 * kStepBytes + i % 4];
       out[transposed ? i * outputs + output : output * inputs + i] =
-          static_cast<std::byte>(stored - shift);
+          static_cast<std::byte>(stored_code(output, i) - shift);
     }
   }
   return result;
+}
+
+void IntegerPanels::decode_output(std::size_t output, float* values) const {
+  for (std::size_t segment = 0, i = 0; segment < segments; ++segment) {
+    const std::size_t at = param_at(output, segment);
+    const int zero_point = zero_points.empty() ? shift : zero_points[at];
+    const float scale = scales[at];
+    const float offset = offsets.empty() ? 0 : offsets[at];
+    for (const std::size_t end = std::min(inputs, i + segment_inputs); i < end; ++i)
+      values[i] = static_cast<float>(stored_code(output, i) - zero_point) * scale + offset;
+  }
 }
 
 std::size_t IntegerPanels::byte_size() const {

@@ -56,12 +56,19 @@ struct IntegerPanels {
                                            const Context& context);
   /// One code for each element, in the matrix's layout: I8 if signed, otherwise U8.
   [[nodiscard]] TensorData unpack(const TensorMeta& meta, WeightLayout layout) const;
+  /// One output's values, for all the inputs.
+  void decode_output(std::size_t output, float* values) const;
   [[nodiscard]] std::size_t byte_size() const;
 
   [[nodiscard]] std::size_t step_inputs() const { return nibbles ? 8 : 4; }
   [[nodiscard]] std::size_t panel_bytes() const { return steps * kStepBytes; }
   [[nodiscard]] const std::uint8_t* panel(std::size_t index) const {
     return reinterpret_cast<const std::uint8_t*>(codes.as_bytes().data()) + index * panel_bytes();
+  }
+  [[nodiscard]] int stored_code(std::size_t output, std::size_t input) const {
+    const std::uint8_t* in = panel(output / kPanelOutputs) + output % kPanelOutputs * 4 + input % 4;
+    return nibbles ? (in[input / 8 * kStepBytes] >> (input & 4)) & 15
+                   : static_cast<std::int8_t>(in[input / 4 * kStepBytes]);
   }
   /// Into the arrays below, which hold a strip's outputs for each of its segments in turn.
   [[nodiscard]] std::size_t param_at(std::size_t output, std::size_t segment) const {

@@ -10,6 +10,7 @@
 #include "bitlathe/quantize.h"
 #include "compute/float_kernel.h"
 #include "compute/multiply.h"
+#include "compute/reused_memory.h"
 #include "core/fail.h"
 #include "tensor/default_granularity.h"
 #include "tensor/tiles.h"
@@ -40,6 +41,25 @@ std::vector<float> bias_values(const std::optional<TensorData>& bias, std::size_
          outputs, bias->shape());
   }
   return bias->iter<float>();
+}
+
+void check_steps(const LayerSteps& steps, std::size_t channels, std::size_t outputs) {
+  const auto fits = [](const std::vector<float>& values, std::size_t count) {
+    return values.empty() || values.size() == count;
+  };
+  if (fits(steps.input_scales, channels) &&
+
+      fits(steps.output_scales, outputs) && fits(steps.bias, outputs))
+    return;
+  fail(ErrorCode::ShapeMismatch,
+       "this layer's steps need {} input scales, and {} output scales and biases, or "
+       "none",
+       channels, outputs);
+}
+
+std::size_t bytes_of(const LayerSteps& steps) {
+  return sizeof(float) *
+         (steps.input_scales.size() + steps.output_scales.size() + steps.bias.size());
 }
 
 /// [a, b, c, d] of whole-byte elements, seen as [a, c, d, b].
@@ -137,8 +157,7 @@ TensorData as_floats(const TensorData& tensor, const Context& context) {
 TensorData with_channels_last(const TensorData& planar, const Context& context) {
   const Shape& size = planar.shape();
   const Pixels pixels{planar.as_slice<float>().data(), size[1], size[1], size[2] * size[3]};
-  TensorData result = TensorData::uninitialized(
-      TensorMeta::from_shape({size[0], size[2], size[3], size[1]}, DType::F32));
+  TensorData result = reused_tensor({size[0], size[2], size[3], size[1]}, DType::F32);
   float* out = result.as_mut_slice<float>().data();
   parallel_for(context, size[0] * pixels.plane, round_up(divide_up(8 * kTileValues, size[1]), 16),
                [&](std::size_t begin, std::size_t end) {
@@ -158,21 +177,49 @@ QuantizedLinear::QuantizedLinear(const TensorData& weight, const std::optional<T
                                  const LayerOptions& options, const Context& context)
     : weights_(quantized_weight(weight, 2, options, context), WeightLayout::OutputsByInputs,
                context),
-      bias_(bias_values(bias, weights_.outputs())),
-      activations_(options.activations) {}
+      steps_{.activations = options.activations, .bias = bias_values(bias, weights_.outputs())} {}
+
+QuantizedLinear QuantizedLinear::with_steps(LayerSteps steps) const {
+  check_steps(steps, weights_.inputs(), weights_.outputs());
+  QuantizedLinear layer = *this;
+  layer.steps_ = std::move(steps);
+  return layer;
+}
+
+TensorData QuantizedLinear::rows(std::span<const std::int64_t> outputs,
+                                 const Context& context) const {
+  const WeightStorage& weights = WeightStorage::of(weights_);
+  const std::size_t inputs = weights.inputs;
+  TensorData result = reused_tensor({outputs.size(), inputs}, DType::F32);
+  float* out = result.as_mut_slice<float>().data();
+  const auto copy_rows = [&](std::size_t begin, std::size_t end) {
+    for (std::size_t i = begin; i < end; ++i) {
+      if (outputs[i] < 0 || std::cmp_greater_equal(outputs[i], weights.outputs)) {
+        fail(ErrorCode::IndexOutOfBounds, "there is no row {} in a table of {}", outputs[i],
+             weights.outputs);
+      }
+      const auto row = static_cast<std::size_t>(outputs[i]);
+      if (weights.panels) {
+        weights.panels->decode_output(row, out + i * inputs);
+      } else {
+        TileReader(weights.matrix).values_into({row * inputs, inputs}, out + i * inputs);
+      }
+    }
+  };
+  parallel_for(context, outputs.size(), divide_up(8 * kTileValues, inputs + 1), copy_rows);
+  return result;
+}
 
 TensorData QuantizedLinear::forward(const TensorData& input, const Context& context) const {
-  return multiply(input, weights_, bias_, activations_, context);
+  return multiply(input, weights_, steps_, context);
 }
 
-std::size_t QuantizedLinear::byte_size() const {
-  return weights_.byte_size() + std::span(bias_).size_bytes();
-}
+std::size_t QuantizedLinear::byte_size() const { return weights_.byte_size() + bytes_of(steps_); }
 
 QuantizedConv2d::QuantizedConv2d(const TensorData& weight, const std::optional<TensorData>& bias,
                                  const ConvGeometry& geometry, const LayerOptions& options,
                                  const Context& context)
-    : geometry_(geometry), activations_(options.activations) {
+    : geometry_(geometry) {
   const TensorData quantized = quantized_weight(weight, 4, options, context);
   meta_ = quantized.meta();
   const Shape& shape = meta_.shape();
@@ -199,7 +246,6 @@ QuantizedConv2d::QuantizedConv2d(const TensorData& weight, const std::optional<T
          "a convolution cannot use {}; give it one scale for each output, as in \"int8,channel\"",
          quantized.scheme().name());
   }
-  bias_ = bias_values(bias, shape[0]);
 
   const TensorData elements =
       channels_last_view(params ? quantized.codes() : quantized.view(meta_)).contiguous(context);
@@ -214,6 +260,29 @@ QuantizedConv2d::QuantizedConv2d(const TensorData& weight, const std::optional<T
     }
     groups_.emplace_back(part, WeightLayout::OutputsByInputs, context);
   }
+  steps_ =
+      with_steps({.activations = options.activations, .bias = bias_values(bias, shape[0])}).steps_;
+}
+
+QuantizedConv2d QuantizedConv2d::with_steps(const LayerSteps& steps) const {
+  const Shape& shape = meta_.shape();
+  check_steps(steps, shape[1] * groups_.size(), shape[0]);
+  QuantizedConv2d layer = *this;
+  layer.steps_.clear();
+  for (std::size_t group = 0; group < groups_.size(); ++group) {
+    const auto part = [&](std::span<const float> all, std::size_t copies) {
+      const auto own =
+          all.subspan(group * all.size() / groups_.size(), all.size() / groups_.size());
+      std::vector<float> values;
+      for (std::size_t i = 0; i < copies; ++i) values.insert(values.end(), own.begin(), own.end());
+      return values;
+    };
+    const std::size_t taps = shape[2] * shape[3];
+    layer.steps_.push_back({steps.activations, part(steps.input_scales, taps),
+                            part(steps.output_scales, 1), part(steps.bias, 1), steps.lowest,
+                            steps.highest});
+  }
+  return layer;
 }
 
 TensorData QuantizedConv2d::forward(const TensorData& input, const Context& context) const {
@@ -257,7 +326,7 @@ TensorData QuantizedConv2d::forward(const TensorData& input, const Context& cont
   const float* values = source.as_slice<float>().data();
 
   Shape shape = {size[0], meta_.shape()[0], extent[0], extent[1]};
-  TensorData result = TensorData::uninitialized(TensorMeta::from_shape(shape, DType::F32));
+  TensorData result = reused_tensor(shape, DType::F32);
   float* out = result.as_mut_slice<float>().data();
   const std::size_t plane = extent[0] * extent[1];
   const std::size_t outputs = shape[1] / groups_.size();
@@ -277,9 +346,7 @@ TensorData QuantizedConv2d::forward(const TensorData& input, const Context& cont
     const Destination to = planar
                                ? Destination{out + group * outputs * plane, shape[1] * plane, plane}
                                : Destination{out + group * outputs, shape[1]};
-    const std::size_t biases = bias_.size() / groups_.size();
-    const std::span bias = std::span(bias_).subspan(group * biases, biases);
-    multiply(read, {size[0] * plane, groups_[group], bias, activations_, to}, context);
+    multiply(read, {size[0] * plane, groups_[group], steps_[group], to}, context);
   }
 
   strides = planar ? result.meta().strides() : channels_last_strides(shape);
@@ -307,7 +374,8 @@ TensorData QuantizedConv2d::weight() const {
 }
 
 std::size_t QuantizedConv2d::byte_size() const {
-  std::size_t bytes = std::span(bias_).size_bytes();
+  std::size_t bytes = 0;
+  for (const LayerSteps& steps : steps_) bytes += bytes_of(steps);
   for (const PackedWeights& group : groups_) bytes += group.byte_size();
   return bytes;
 }

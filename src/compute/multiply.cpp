@@ -11,6 +11,7 @@
 #include "compute/activation_codes.h"
 #include "compute/float_kernel.h"
 #include "compute/integer_kernel.h"
+#include "compute/reused_memory.h"
 #include "core/fail.h"
 #include "core/parallel.h"
 #include "tensor/tiles.h"
@@ -102,15 +103,12 @@ void multiply_integers(const Product& product, int bits, const Context& context,
       for (std::size_t done = 0; done < patch.outputs; done += kStripOutputs) {
         const Patch strip{first + patch.first_row, patch.rows, patch.first_output + done,
                           std::min(kStripOutputs, patch.outputs - done)};
-        std::array<float, kStripOutputs> bias = {};
-        if (!product.bias.empty()) {
-          std::copy_n(&product.bias[strip.first_output], strip.outputs, bias.begin());
-        }
+        const StripEnding ending(product.steps, strip.first_output, strip.outputs);
         const bool direct = to.plane == 0 && strip.outputs == kStripOutputs;
         float* out =
             direct ? to.values + strip.first_row * to.stride + strip.first_output : room.data();
         multiply_strip({codes, patch.first_row, patch.rows, *weights.panels, strip.first_output,
-                        bias.data(), out, direct ? to.stride : kStripOutputs});
+                        ending, out, direct ? to.stride : kStripOutputs});
         if (!direct) store(to, strip, room.data(), kStripOutputs);
       }
     });
@@ -192,6 +190,14 @@ class FloatPatch {
   std::size_t stride_;
 };
 
+void finish_sums(const LayerSteps& steps, std::size_t first_output, std::span<float> sums) {
+  for (std::size_t i = 0; i < sums.size(); ++i) {
+    if (!steps.output_scales.empty()) sums[i] *= steps.output_scales[first_output + i];
+    if (!steps.bias.empty()) sums[i] += steps.bias[first_output + i];
+    sums[i] = std::min(std::max(sums[i], steps.lowest), steps.highest);
+  }
+}
+
 void multiply_floats(const RowReader& read, const Product& product, const Context& context) {
   const WeightStorage& weights = WeightStorage::of(product.weights);
   const std::size_t inputs = weights.inputs;
@@ -199,8 +205,7 @@ void multiply_floats(const RowReader& read, const Product& product, const Contex
       !weights.panels && weights.matrix_layout == WeightLayout::InputsByOutputs;
   const std::size_t unit = by_input_rows ? kDecodedLength : kStripOutputs;
   const std::size_t batch = batch_rows(product.rows, inputs * sizeof(float));
-  TensorData buffer =
-      TensorData::uninitialized(TensorMeta::from_shape({batch, inputs}, DType::F32));
+  TensorData buffer = reused_tensor({batch, inputs}, DType::F32);
   float* const left = buffer.as_mut_slice<float>().data();
 
   for (std::size_t first = 0; first < product.rows; first += batch) {
@@ -213,10 +218,9 @@ void multiply_floats(const RowReader& read, const Product& product, const Contex
     for_each_patch(context, rows, kMostBlockRows, weights, unit, [&](Patch patch) {
       const std::size_t stride = round_up(patch.outputs, unit);
       std::vector<float> sums(patch.rows * stride);
-      for (std::size_t row = 0; row < patch.rows && !product.bias.empty(); ++row) {
-        std::copy_n(&product.bias[patch.first_output], patch.outputs, &sums[row * stride]);
-      }
       FloatPatch(weights, patch, left + patch.first_row * inputs, sums.data(), stride).add();
+      for (std::size_t row = 0; row < patch.rows; ++row)
+        finish_sums(product.steps, patch.first_output, {&sums[row * stride], patch.outputs});
       patch.first_row += first;
       store(product.destination, patch, sums.data(), stride);
     });
@@ -234,16 +238,23 @@ void check_operand(const TensorData& tensor) {
   if (!tensor.is_quantized()) check_is_float(tensor, "a product");
 }
 
-void multiply(const RowReader& read, const Product& product, const Context& context) {
+void multiply(const RowReader& read_inputs, const Product& product, const Context& context) {
   const WeightStorage& weights = WeightStorage::of(product.weights);
+  const LayerSteps& steps = product.steps;
   if (product.rows == 0 || weights.outputs == 0) return;
-  if (!weights.panels || product.activations == Activations::Exact) {
+  const auto read = [&](std::size_t first, std::size_t count, float* room) -> const float* {
+    const float* values = read_inputs(first, count, room);
+    if (steps.input_scales.empty()) return values;
+    scale_columns(values, count, steps.input_scales, room);
+    return room;
+  };
+  if (!weights.panels || steps.activations == Activations::Exact) {
     multiply_floats(read, product, context);
     return;
   }
   const std::size_t inputs = weights.inputs;
   multiply_integers(
-      product, product.activations == Activations::Int7 ? 7 : 8, context,
+      product, steps.activations == Activations::Int7 ? 7 : 8, context,
       [&](ActivationCodes& codes, std::size_t row, std::size_t first, std::size_t count) {
         const auto room = std::make_unique_for_overwrite<float[]>(count * inputs);
         const float* values = read(first, count, room.get());
@@ -251,8 +262,8 @@ void multiply(const RowReader& read, const Product& product, const Context& cont
       });
 }
 
-TensorData multiply(const TensorData& left, const PackedWeights& weights,
-                    std::span<const float> bias, Activations activations, const Context& context) {
+TensorData multiply(const TensorData& left, const PackedWeights& weights, const LayerSteps& steps,
+                    const Context& context) {
   check_operand(left);
   const std::size_t inputs = weights.inputs();
   if (left.shape().empty() || left.shape().back() != inputs) {
@@ -263,21 +274,25 @@ TensorData multiply(const TensorData& left, const PackedWeights& weights,
   }
   Shape shape = left.shape();
   shape.back() = weights.outputs();
-  TensorData result = TensorData::uninitialized(TensorMeta::from_shape(shape, DType::F32));
+  TensorData result = reused_tensor(shape, DType::F32);
   const std::span<float> out = result.as_mut_slice<float>();
   if (inputs == 0 || out.empty()) {
-    for (std::size_t i = 0; i < out.size(); ++i) out[i] = bias.empty() ? 0 : bias[i % bias.size()];
+    std::ranges::fill(out, 0);
+    for (std::size_t at = 0; at < out.size(); at += weights.outputs())
+      finish_sums(steps, 0, out.subspan(at, weights.outputs()));
     return result;
   }
+  std::optional<LayerSteps> exact;
+  if (left.is_quantized()) exact.emplace(steps).activations = Activations::Exact;
   const Product product{left.num_elements() / inputs,
                         weights,
-                        bias,
-                        left.is_quantized() ? Activations::Exact : activations,
+                        exact ? *exact : steps,
                         {out.data(), weights.outputs()}};
 
   const std::optional<IntegerPanels>& panels = WeightStorage::of(weights).panels;
   const std::optional<ParamIndex> index = ParamIndex::of(left.meta(), shape.size() - 1);
-  if (panels && index && (index->group == SIZE_MAX || index->group % panels->segment_inputs == 0)) {
+  if (panels && index && steps.input_scales.empty() &&
+      (index->group == SIZE_MAX || index->group % panels->segment_inputs == 0)) {
     multiply_integers(
         product, codec_of(left.dtype()).scaled->bits, context,
         [&](ActivationCodes& codes, std::size_t row, std::size_t first, std::size_t count) {

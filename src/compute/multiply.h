@@ -4,9 +4,8 @@
 #include <cstddef>
 #include <functional>
 #include <optional>
-#include <span>
 
-#include "bitlathe/products.h"
+#include "bitlathe/layers.h"
 #include "compute/integer_panels.h"
 
 namespace bitlathe {
@@ -39,17 +38,16 @@ struct Destination {
 struct Product {
   std::size_t rows;
   const PackedWeights& weights;
-  /// Empty, or one for each output.
-  std::span<const float> bias;
-  Activations activations;
+  /// With an input scale for each column.
+  const LayerSteps& steps;
   Destination destination;
 };
 
 void multiply(const RowReader& read, const Product& product, const Context& context);
 
 /// [..., inputs] of any quantized or float type gives [..., outputs].
-TensorData multiply(const TensorData& left, const PackedWeights& weights,
-                    std::span<const float> bias, Activations activations, const Context& context);
+TensorData multiply(const TensorData& left, const PackedWeights& weights, const LayerSteps& steps,
+                    const Context& context);
 
 /// Whether as_slice<float>() would work.
 bool is_plain_f32(const TensorData& tensor);

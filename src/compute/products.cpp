@@ -138,20 +138,20 @@ TensorData PackedWeights::unpack() const {
 
 TensorData quantized_matmul(const TensorData& left, const PackedWeights& right,
                             Activations activations, const Context& context) {
-  return multiply(left, right, {}, activations, context);
+  return multiply(left, right, {activations}, context);
 }
 
 TensorData quantized_matmul(const TensorData& left, const TensorData& right,
                             const Context& context) {
   const PackedWeights packed(right, WeightLayout::InputsByOutputs, context);
-  return multiply(left, packed, {}, Activations::Exact, context);
+  return multiply(left, packed, {Activations::Exact}, context);
 }
 
 TensorData quantized_matvec(const TensorData& matrix, const TensorData& vector,
                             const Context& context) {
   check_rank(vector, 1);
   const PackedWeights packed(matrix, WeightLayout::OutputsByInputs, context);
-  return multiply(vector, packed, {}, Activations::Exact, context);
+  return multiply(vector, packed, {Activations::Exact}, context);
 }
 
 float quantized_dot(const TensorData& left, const TensorData& right, const Context& context) {

@@ -193,8 +193,7 @@ std::vector<std::vector<ErrorMeasures>> execute(std::span<const PlanAndFiles> ou
   std::vector<StripSlot> slots(pipeline_slots(context));
   const auto work = [&](const Strip& strip, std::size_t index) {
     StripSlot& slot = slots[index];
-    if (const auto& target = targets[strip.tensor])
-      return slot.scaled.run(*target, strip);
+    if (const auto& target = targets[strip.tensor]) return slot.scaled.run(*target, strip);
     const std::vector<Encoding>& encodings = sources[strip.tensor];
     const auto stored = read_strip(*encodings.front().tensor->source, strip, slot.stored);
     const std::span<Transcoder> transcoders = grown(slot.transcoders, encodings.size());

@@ -19,7 +19,7 @@ namespace bitlathe {
 
 /// Of each tensor, which must be finite.
 std::vector<float> largest_magnitudes(std::span<const StoredTensor> tensors,
- const Context& context);
+                                      const Context& context);
 
 /// What all the strips of one tensor share.
 class ScaledTarget {

@@ -89,7 +89,8 @@ LanguageModel read_checkpoint(const fs::path& folder, const CheckpointRequest& r
   ModelCard(folder).describe_in(text);
 
   if (request.fetch_weights) request.fetch_weights();
-  CheckpointWeights weights = request.tensors.empty() ? source.read(request.projector, text) : CheckpointWeights(config, request.tensors);
+  CheckpointWeights weights = request.tensors.empty() ? source.read(request.projector, text)
+                                                      : CheckpointWeights(config, request.tensors);
   run_family(config, weights, model);
   weights.report(text.warnings);
   describe_size(text);

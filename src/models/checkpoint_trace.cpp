@@ -136,9 +136,10 @@ void CheckpointTrace::smooth(const SmoothingExponents& exponents,
     for (const auto& [place, channels] : all) {
       const auto [index, axis] = place;
       std::vector<float> factors(metas_[index].shape()[axis], 1);
-      for (const auto [at, channel] : channels) factors[at] = std::ldexp(1.0F, sign * exponents[channel]);
-      tensors[index] = rounded_to(times_along(tensors[index], axis, std::move(factors)),
-                                  metas_[index].dtype());
+      for (const auto [at, channel] : channels)
+        factors[at] = std::ldexp(1.0F, sign * exponents[channel]);
+      tensors[index] =
+          rounded_to(times_along(tensors[index], axis, std::move(factors)), metas_[index].dtype());
     }
   };
   for (const Fold& fold : Folds(model_).all) {

@@ -47,7 +47,8 @@ class CheckpointTrace {
     std::size_t index;
   };
   /// For each tensor and axis, the channel of a fold at each index that has one.
-  using Channels = std::map<std::pair<std::size_t, std::size_t>, std::map<std::size_t, std::size_t>>;
+  using Channels =
+      std::map<std::pair<std::size_t, std::size_t>, std::map<std::size_t, std::size_t>>;
 
   /// Empty unless value `index` of the view is one value of the checkpoint, or a multiple of it.
   static std::optional<Origin> origin(const StoredTensor& view, std::size_t index);

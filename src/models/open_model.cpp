@@ -48,9 +48,17 @@ constexpr std::string_view kDescriptionFiles[] = {
 };
 
 /// What else a copy of a checkpoint should have.
-constexpr std::string_view kCompanionFiles[] = {
-    "*.json",   "*.txt",   "*.md",        "*.py",     "*.jinja", "*.model",
-    "*.tiktoken", "LICENSE*", "NOTICE*", "USE_POLICY*", "[0-9]_*/*.safetensors"};
+constexpr std::string_view kCompanionFiles[] = {"*.json",
+                                                "*.txt",
+                                                "*.md",
+                                                "*.py",
+                                                "*.jinja",
+                                                "*.model",
+                                                "*.tiktoken",
+                                                "LICENSE*",
+                                                "NOTICE*",
+                                                "USE_POLICY*",
+                                                "[0-9]_*/*.safetensors"};
 
 /// One folder of a repository on the Hub.
 class HubFolder {

@@ -252,7 +252,9 @@ std::string fused_module(std::string_view module) {
   return std::string(module);
 }
 
-bool may_be_tied(std::string_view module) { return holds_any_part(module, "emb wte shared lm_head decoder"); }
+bool may_be_tied(std::string_view module) {
+  return holds_any_part(module, "emb wte shared lm_head decoder");
+}
 
 std::optional<std::string_view> attention_of(std::string_view module) {
   if (!module.ends_with(".q_proj") && !module.ends_with(".qkv_proj")) return std::nullopt;

@@ -107,8 +107,9 @@ class PieceReader {
 };
 
 StoredTensor with_shape(const StoredTensor& source, Shape shape, StoredTensor::Reader read) {
-  return {source.name, TensorMeta::from_shape(std::move(shape), source.meta.dtype()),
-          std::move(read), source.rows_per_read, nullptr, source.packed};
+  return {source.name,     TensorMeta::from_shape(std::move(shape), source.meta.dtype()),
+          std::move(read), source.rows_per_read,
+          nullptr,         source.packed};
 }
 
 std::span<float> read_floats(const StoredTensor& source, std::size_t first, std::size_t count,

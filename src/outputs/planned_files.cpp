@@ -120,8 +120,8 @@ Report report_on(const PlannedFiles& planned, const WrittenFiles& written, const
     const PlannedFile& file = planned.files[i];
     std::optional<std::span<const ErrorMeasures>> measures;
     if (!recipe.dry_run) measures = written.measures[i];
-    reports[i] =
-        report_plan(recipe.input, planned.in_folder ? recipe.output : file.paths().front(), file.plan, planned.input_bytes, measures);
+    reports[i] = report_plan(recipe.input, planned.in_folder ? recipe.output : file.paths().front(),
+                             file.plan, planned.input_bytes, measures);
     if (recipe.part_bytes != 0 || file.is_numbered)
       reports[i].summary.push_back(count_field("parts", "parts", file.plan.parts.size()));
     append(reports[i].summary, planned.fields);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <set>
 #include <string>
@@ -65,6 +66,7 @@ struct Recipe {
   Cluster cluster = {};
   std::filesystem::path validation = {};
   std::optional<double> max_error = {};
+  std::function<double(const std::filesystem::path&)> metric = {};
   std::optional<RangeMethod> range = {};
 
   /// The report then has a row for each rung, even if there is only one.

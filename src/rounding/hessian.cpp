@@ -158,6 +158,15 @@ void HessianAccess::add_products(Hessian& hessian, std::span<const float> kept,
   });
 }
 
+void HessianAccess::scale(Hessian& hessian, std::span<const float> factors) {
+  for (std::size_t i = 0; i < hessian.columns(); ++i) {
+    hessian.squares_[i] *= factors[i] * factors[i];
+    const std::size_t first = i - i % hessian.band_;
+    for (std::size_t j = first; j <= i; ++j)
+      hessian.products_[i * hessian.band_ + j - first] *= factors[i] * factors[j];
+  }
+}
+
 void HessianAccess::blend(Hessian& hessian, const Hessian& other, std::size_t samples) {
   const auto weight = static_cast<float>(samples) / static_cast<float>(other.samples_);
   const auto add = [&](auto own, auto others) { return own + weight * others; };

@@ -43,6 +43,9 @@ struct HessianAccess {
     return {&hessian.products_[band.first * hessian.band_], hessian.band_};
   }
 
+  /// As if each column of the inputs had been multiplied by its factor. None may be emphasized.
+  static void scale(Hessian& hessian, std::span<const float> factors);
+
   /// Adds all that `other` has seen, weighted to count as that many samples.
   static void blend(Hessian& hessian, const Hessian& other, std::size_t samples);
 };

@@ -139,7 +139,9 @@ void round_to_scales(const ScaleRule& rule, const FeedbackFactor& factor, const 
   of_column.scale_divisor = params.scale_divisor;
   const ScaleWindow window = {scaled_format_of(scheme), each_its_own, of_column};
   const CodeRule code_rule = rule.code_rule();
-  const auto scale_at = [&](std::size_t element) { return scales.layout.scales_of({element, 1}).first; };
+  const auto scale_at = [&](std::size_t element) {
+    return scales.layout.scales_of({element, 1}).first;
+  };
   std::array<std::size_t, kPanelRows> row_scales;
   for (std::size_t row = 0; row < count; ++row)
     row_scales[row] = scale_at(panel.begin + row * columns);

@@ -13,6 +13,7 @@
 #include "bitlathe/files.h"
 #include "core/memory.h"
 #include "core/text.h"
+#include "engine/size_allocation.h"
 #include "files/hub/hub.h"
 #include "files/stored/decoded.h"
 #include "files/tensor_file/tensor_file.h"
@@ -20,7 +21,6 @@
 #include "models/imatrix.h"
 #include "models/onnx/model_file.h"
 #include "models/tokenizers/tokenizer.h"
-#include "outputs/gguf/size_plan.h"
 
 namespace bitlathe {
 namespace {
@@ -156,7 +156,7 @@ void fuzz_options(std::string_view text) {
   parse_option<RangeMethod>(text);
   attempt([&] { HubAddress::parse(text); });
   attempt([&] { parse_bytes(text, "--max-memory"); });
-  attempt([&] { SizeTarget::check_syntax(text); });
+  attempt([&] { parse_size(text, 0); });
 }
 
 void fuzz_onnx(std::string_view bytes) {

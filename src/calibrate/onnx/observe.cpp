@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
+#include "calibrate/onnx/sessions.h"
 #include "core/fail.h"
 #include "core/parallel.h"
 #include "core/sizes.h"
-#include "models/onnx/model_file.h"
 
 namespace bitlathe::onnx {
 namespace {
@@ -63,7 +63,7 @@ void observe(const Model& model, const Samples& samples, std::span<const std::si
   for (const Value& input : model.graph.inputs) unique.erase(input.name);
   const Names inner(unique.begin(), unique.end());
   std::optional<Session> session;
-  if (!inner.empty()) session.emplace(image_of(with_outputs(model, inner)), context);
+  if (!inner.empty()) session = seeded_session(with_outputs(model, inner), context);
 
   samples.for_each(indexes, "calibrating", context, [&](const Sample& sample, std::size_t index) {
     const auto values = session ? session->run(sample, inner) : std::vector<TensorData>();

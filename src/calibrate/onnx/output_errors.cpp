@@ -30,17 +30,20 @@ std::vector<const Node*> joins_before(const std::string& output, const Links& li
   return joins;
 }
 
-}  // namespace
-
-Session open_original(const Model& model, const Context& context) {
-  try {
-    return {model.files[0], context};
-  } catch (const Error& error) {
-    // It refuses the oldest opsets, and external data behind the links of a download cache.
-    if (error.code() != ErrorCode::BadFile) throw;
-    return {image_of(model), context};
-  }
+/// Such as "boxes[:, 0:4]".
+std::string indexed(const std::string& name, std::size_t axis, const std::string& index) {
+  Names slices(axis, ":");
+  slices.push_back(index);
+  return fmt::format("{}[{}]", name, fmt::join(slices, ", "));
 }
+
+double error_share(const ErrorMeasures& measures, std::size_t differing, bool is_discrete) {
+  if (differing == 0) return 0;
+  if (is_discrete) return static_cast<double>(differing) / static_cast<double>(measures.count());
+  return std::isnan(measures.relative_rmse()) ? INFINITY : measures.relative_rmse();
+}
+
+}  // namespace
 
 OutputErrors::OutputErrors(const Model& model, const Sample& sample, const Context& context) {
   const Links links(model);
@@ -83,26 +86,31 @@ void OutputErrors::add_parts(std::size_t output, const Shape& shape, const Node&
   std::size_t end = 0;
   for (const std::string& input : join.inputs) {
     const std::size_t begin = std::exchange(end, end + values.at(input).shape()[joined]);
-    Names slices(axis, ":");
-    slices.push_back(fmt::format("{}:{}", begin, end));
-    const std::string name = fmt::format("{}[{}]", outputs_[output], fmt::join(slices, ", "));
+    const std::string name = indexed(outputs_[output], axis, fmt::format("{}:{}", begin, end));
     if (begin == end || end - begin == length || std::ranges::count(parts_, name, &Part::name) != 0)
       continue;
     parts_.push_back({output, name, axis, begin, end, length});
   }
 }
 
-void OutputErrors::add(std::span<const TensorData> wanted, std::span<const TensorData> found) {
+void OutputErrors::add(std::size_t sample, std::span<const TensorData> wanted,
+                       std::span<const TensorData> found) {
   std::vector<float> original;
   std::vector<float> restored;
+  ++samples_;
   for (Part& part : parts_) {
     const Shape& shape = wanted[part.output].shape();
+    const bool is_reshaped = found[part.output].shape() != shape;
+    part.is_discrete = codec_of(wanted[part.output].dtype()).kind != CodecKind::Float;
     if (part.length == 0) {
       original = wanted[part.output].iter<float>();
-      // An output of another shape, such as another number of detections, counts as all lost.
-      restored = found[part.output].shape() == shape ? found[part.output].iter<float>()
-                                                     : std::vector<float>(original.size());
+      restored = found[part.output].iter<float>();
+      part.wanted_length += static_cast<double>(original.size());
+      part.found_length += static_cast<double>(restored.size());
+      part.reshaped_samples += is_reshaped ? 1 : 0;
+      if (!is_reshaped && !part.is_discrete) part.add_columns(shape, original, restored);
     }
+    if (is_reshaped) continue;
     std::size_t period = original.size();
     std::size_t first = 0;
     std::size_t count = period;
@@ -113,7 +121,6 @@ void OutputErrors::add(std::span<const TensorData> wanted, std::span<const Tenso
       first = inner * part.begin;
       count = inner * (part.end - part.begin);
     }
-    part.is_discrete = codec_of(wanted[part.output].dtype()).kind != CodecKind::Float;
     std::vector<float> pairs[2];
     for (; first < original.size(); first += period) {
       for (std::size_t i = first; i < first + count; ++i) {
@@ -121,17 +128,85 @@ void OutputErrors::add(std::span<const TensorData> wanted, std::span<const Tenso
         if (!std::isfinite(original[i])) continue;
         pairs[0].push_back(original[i]);
         pairs[1].push_back(restored[i]);
-        part.differing += original[i] != restored[i] ? 1 : 0;
       }
     }
-    part.measures.add(pairs[0], pairs[1]);
+    if (const double error = part.add(pairs[0], pairs[1]); error > part.worst_sample_error) {
+      part.worst_sample = sample;
+      part.worst_sample_error = error;
+    }
+  }
+}
+
+double OutputErrors::Part::add(std::span<const float> original, std::span<const float> restored) {
+  std::size_t changed = 0;
+  for (std::size_t i = 0; i < original.size(); ++i) changed += original[i] != restored[i] ? 1 : 0;
+  ErrorMeasures own;
+  own.add(original, restored);
+  measures.merge(own);
+  differing += changed;
+  return error_share(own, changed, is_discrete);
+}
+
+void OutputErrors::Part::add_columns(const Shape& shape, std::span<const float> original,
+                                     std::span<const float> restored) {
+  constexpr std::size_t kMostColumns = 4096;
+  // Classes are on the last axis, or on the one after the batch.
+  for (std::size_t at = 1; measures.count() == 0 && columns.size() < 2 && at < shape.size(); ++at) {
+    if ((at == 1 || at + 1 == shape.size()) && shape[at] > 1 && shape[at] <= kMostColumns)
+      columns.push_back({at, std::vector<double>(shape[at]), std::vector<double>(shape[at])});
+  }
+  std::erase_if(columns, [&](const Columns& it) {
+    return it.axis >= shape.size() || shape[it.axis] != it.total.size();
+  });
+  for (Columns& sums : columns) {
+    const std::size_t inner = saturating_product(std::span(shape).subspan(sums.axis + 1));
+    for (std::size_t i = 0; i < original.size(); ++i) {
+      if (!std::isfinite(original[i])) continue;
+      const std::size_t column = i / inner % sums.total.size();
+      const double value = original[i];
+      sums.lost[column] += (value - restored[i]) * (value - restored[i]);
+      sums.total[column] += value * value;
+    }
   }
 }
 
 double OutputErrors::Part::error() const {
-  if (differing == 0) return 0;
-  if (is_discrete) return static_cast<double>(differing) / static_cast<double>(measures.count());
-  return std::isnan(measures.relative_rmse()) ? INFINITY : measures.relative_rmse();
+  return std::max(error_share(measures, differing, is_discrete),
+                  std::abs(found_length - wanted_length) / std::max(wanted_length, 1.0));
+}
+
+OutputErrors::Worst OutputErrors::Part::worst_column() const {
+  Worst worst;
+  for (const Columns& sums : columns) {
+    for (std::size_t i = 0; i < sums.total.size(); ++i) {
+      const double share = std::sqrt(sums.lost[i] / sums.total[i]);
+      if (sums.total[i] != 0 && share > worst.error)
+        worst = {indexed(name, sums.axis, std::to_string(i)), share, sums.total.size()};
+    }
+  }
+  return worst;
+}
+
+std::vector<std::string> OutputErrors::warnings(double limit) const {
+  // Among many, some column is always near zero, and its relative error means little.
+  constexpr std::size_t kFewColumns = 32;
+  std::vector<std::string> texts;
+  for (const Part& part : parts_) {
+    if (part.reshaped_samples != 0) {
+      texts.push_back(fmt::format(
+          "\"{}\" changes its shape on {} of {} samples, whose values cannot be compared; its "
+          "total "
+          "length changes by {:.3g}%",
+          part.name, part.reshaped_samples, samples_,
+          100 * (part.found_length - part.wanted_length) / std::max(part.wanted_length, 1.0)));
+    }
+    const Worst column = part.worst_column();
+    if (column.among <= kFewColumns && column.error > std::max(limit, 3 * worst())) {
+      texts.push_back(fmt::format("{} has an error of {:.3g}%, which larger columns hide",
+                                  column.name, 100 * column.error));
+    }
+  }
+  return texts;
 }
 
 double OutputErrors::worst() const {
@@ -149,6 +224,14 @@ Table OutputErrors::table() const {
       if (field.unit != Unit::Decibels) field.label.clear();
       record.push_back(std::move(field));
     }
+    const Worst column = part.worst_column();
+    Record hidden = {text_field("worst_column", "worst column", column.name),
+                     {"worst_column_error", "its error", column.error, Unit::Share},
+                     count_field("worst_sample", "worst sample", part.worst_sample),
+                     {"worst_sample_error", "its error", part.worst_sample_error, Unit::Share}};
+    if (column.name.empty()) hidden[0].value = hidden[1].value = {};
+    if (part.worst_sample_error < 0) hidden[2].value = hidden[3].value = {};
+    append(record, hidden);
     table.rows.push_back(std::move(record));
   }
   return table;

@@ -12,9 +12,6 @@
 
 namespace bitlathe::onnx {
 
-/// The model as its file has it, as far as the runtime can load that.
-Session open_original(const Model& model, const Context& context);
-
 class OutputErrors {
  public:
   /// Measures each output that is a tensor of numbers. Where one is joined from parts, as boxes
@@ -23,15 +20,30 @@ class OutputErrors {
   OutputErrors(const Model& model, const Sample& sample, const Context& context);
 
   [[nodiscard]] const Names& outputs() const { return outputs_; }
-  /// One sample's results, for outputs().
-  void add(std::span<const TensorData> wanted, std::span<const TensorData> found);
+  /// One sample's results, for outputs(). `sample` is its number among the user's.
+  void add(std::size_t sample, std::span<const TensorData> wanted,
+           std::span<const TensorData> found);
 
   /// The largest error of any output or part: the relative RMSE of floats, and the share that
-  /// differs of integers. Infinity stands for NaN too.
+  /// differs of integers. Infinity stands for NaN too. Results of another shape cannot be compared,
+  /// and count only by how much they change the output's total length.
   [[nodiscard]] double worst() const;
   [[nodiscard]] Table table() const;
+  /// Of what worst() does not show.
+  [[nodiscard]] std::vector<std::string> warnings(double limit) const;
 
  private:
+  /// Sums of squares for each index of an axis, as a large class may hide a small one.
+  struct Columns {
+    std::size_t axis;
+    std::vector<double> lost;
+    std::vector<double> total;
+  };
+  struct Worst {
+    std::string name = {};
+    double error = 0;
+    std::size_t among = 0;
+  };
   struct Part {
     std::size_t output;
     std::string name;
@@ -43,13 +55,26 @@ class OutputErrors {
     ErrorMeasures measures = {};
     bool is_discrete = false;
     std::size_t differing = 0;
+    std::size_t worst_sample = 0;
+    double worst_sample_error = -1;
+    /// These are for a whole output.
+    std::vector<Columns> columns = {};
+    std::size_t reshaped_samples = 0;
+    double wanted_length = 0;
+    double found_length = 0;
 
+    /// Gives the error of these values alone.
+    double add(std::span<const float> original, std::span<const float> restored);
+    void add_columns(const Shape& shape, std::span<const float> original,
+                     std::span<const float> restored);
     [[nodiscard]] double error() const;
+    [[nodiscard]] Worst worst_column() const;
   };
 
   void add_parts(std::size_t output, const Shape& shape, const Node& join, const Sample& values);
 
   Names outputs_;
+  std::size_t samples_ = 0;
   std::vector<Part> parts_;
 };
 

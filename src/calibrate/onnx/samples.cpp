@@ -10,13 +10,32 @@
 #include "core/fail.h"
 #include "core/parallel.h"
 #include "core/sizes.h"
+#include "core/text.h"
 #include "files/io/paths.h"
+#include "files/numpy/npy.h"
 #include "files/tensor_file/tensor_file.h"
 
 namespace bitlathe::onnx {
 namespace {
 
 namespace fs = std::filesystem;
+
+constexpr std::string_view kOtherBatchAxis =
+    "Samples are cut from an array's first axis; if the model's batch is another axis, give each "
+    "array one more axis in front, which counts the samples";
+
+bool has_batch_on_later_axis(const Value& input) {
+  const auto is_batch = [](const Dimension& it) { return contains(lower_case(it.name), "batch"); };
+  return input.dimensions && std::ranges::any_of(*input.dimensions, is_batch) &&
+         !is_batch(input.dimensions->front());
+}
+
+std::vector<StoredTensor> arrays_in(const fs::path& path) {
+  // Such as the files' names, or labels.
+  return container_of(path) == Container::Npz
+             ? read_npz(std::make_shared<const InputFile>(path), NonNumbers::Skip)
+             : read_tensor_file(path).tensors;
+}
 
 /// An array, as `count` samples of one input that lie one after another.
 struct Slices {
@@ -46,7 +65,10 @@ std::optional<Slices> slice(const Value& input, const StoredTensor& array, bool 
   } else if (shape.size() == rank && rank > 0 && input.dimensions) {
     // A vector of no fixed length is a signal, not a batch.
     const std::int64_t fixed = input.dimensions->front().size;
-    const std::size_t batch = fixed >= 0 ? fixed : split_batches && rank > 1 ? 1 : shape[0];
+    const std::size_t batch = fixed >= 0 ? fixed
+                              : split_batches && rank > 1 && !has_batch_on_later_axis(input)
+                                  ? 1
+                                  : shape[0];
     if (batch != 0 && shape[0] % batch == 0) count = std::exchange(shape[0], batch) / batch;
   }
   if (!fits(input, shape)) return std::nullopt;
@@ -56,12 +78,20 @@ std::optional<Slices> slice(const Value& input, const StoredTensor& array, bool 
 class SampleFile {
  public:
   SampleFile(const fs::path& path, std::span<const Value> inputs)
-      : path_(path), inputs_(inputs), arrays_(read_tensor_file(path).tensors) {
+      : path_(path), inputs_(inputs), arrays_(arrays_in(path)) {
     // Arrays of unequal lengths may still be one sample, such as the nodes and edges of a graph.
-    if (!match(true) && !match(false)) refuse("the arrays hold different numbers of samples");
+    if (!match(true) && !match(false))
+      refuse("the arrays hold different numbers of samples", kOtherBatchAxis);
   }
 
   [[nodiscard]] std::size_t size() const { return count_; }
+
+  /// Whether an axis of the input's own was taken for the one that counts samples.
+  [[nodiscard]] bool cuts_batches() const {
+    return std::ranges::any_of(slices_, [](const Slices& it) {
+      return it.count > 1 && it.shape.size() == it.array.meta.shape().size();
+    });
+  }
 
   [[nodiscard]] Sample read(std::size_t index) const {
     Sample sample;
@@ -78,7 +108,7 @@ class SampleFile {
   }
 
  private:
-  [[noreturn]] void refuse(const std::string& cause) const {
+  [[noreturn]] void refuse(const std::string& cause, std::string_view cure = {}) const {
     Names wanted;
     Names found;
     for (const Value& input : inputs_)
@@ -89,11 +119,12 @@ class SampleFile {
                                   array.meta.shape()));
     }
     fail(ErrorCode::BadFile,
-         "{} does not suit the model: {}. The model expects {}; the file has {}{}", path_.string(),
-         cause, fmt::join(wanted, ", "), fmt::join(found, ", "),
+         "{} does not suit the model: {}. The model expects {}; the file has {}{}{}{}",
+         path_.string(), cause, fmt::join(wanted, ", "), fmt::join(found, ", "),
          arrays_.empty()           ? "nothing"
          : arrays_.size() > kShown ? ", ..."
-                                   : "");
+                                   : "",
+         cure.empty() ? "" : ". ", cure);
   }
 
   [[nodiscard]] const StoredTensor& array_for(const Value& input) const {
@@ -116,7 +147,7 @@ class SampleFile {
         refuse(fmt::format("\"{}\" has the wrong type", input.name));
       }
       const std::optional<Slices> slices = slice(input, array, split_batches);
-      if (!slices) refuse(fmt::format("\"{}\" has the wrong shape", input.name));
+      if (!slices) refuse(fmt::format("\"{}\" has the wrong shape", input.name), kOtherBatchAxis);
       slices_.push_back(*slices);
       // An input that is given once serves every sample.
       if (slices->count == 1) continue;
@@ -172,7 +203,9 @@ void Samples::for_each(std::span<const std::size_t> indexes, std::string_view st
       visit(open->read(within), index);
     } catch (const Error& error) {
       if (error.code() == ErrorCode::Cancelled) throw;
-      fail(error.code(), "on sample {} of {}: {}", within, files_[file].string(), error.what());
+      const bool may_be_miscut = error.code() == ErrorCode::BadFile && open->cuts_batches();
+      fail(error.code(), "on sample {} of {}: {}{}", within, files_[file].string(), error.what(),
+           may_be_miscut ? fmt::format(". {}", kOtherBatchAxis) : "");
     }
     report_progress(context, {stage, ++done, indexes.size()});
   }

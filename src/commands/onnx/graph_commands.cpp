@@ -2,6 +2,7 @@
 
 #include "calibrate/onnx/observe.h"
 #include "calibrate/onnx/output_errors.h"
+#include "calibrate/onnx/sessions.h"
 #include "commands/driver.h"
 #include "commands/onnx/graph_commands.h"
 #include "core/fail.h"
@@ -98,21 +99,24 @@ Report compare_models(const CompareFilesOptions& options, const Context& context
     }
   }
   const Samples samples(options.data, models[0].graph.inputs);
-  const Session original = open_original(models[0], context);
-  const Session quantized = open_original(models[1], context);
+  const Session original = seeded_session(models[0], open_original(models[0], context), context);
+  const Session quantized = seeded_session(models[1], open_original(models[1], context), context);
   std::optional<OutputErrors> errors;
   Sample first;
-  samples.for_each(samples.all(), "comparing", context, [&](const Sample& sample, std::size_t) {
-    if (!errors) errors.emplace(models[0], first = sample, context);
-    errors->add(original.run(sample, errors->outputs()), quantized.run(sample, errors->outputs()));
-  });
+  samples.for_each(samples.all(), "comparing", context,
+                   [&](const Sample& sample, std::size_t index) {
+                     if (!errors) errors.emplace(models[0], first = sample, context);
+                     errors->add(index, original.run(sample, errors->outputs()),
+                                 quantized.run(sample, errors->outputs()));
+                   });
   Report report = {.command = "compare",
                    .summary = {text_field("original", "original", options.original),
                                text_field("quantized", "quantized", options.quantized),
                                text_field("data", "run on", options.data),
                                count_field("samples", "samples", samples.size()),
                                {"output_error", "output error", errors->worst(), Unit::Share}},
-                   .tables = {errors->table()}};
+                   .tables = {errors->table()},
+                   .warnings = errors->warnings(kUsualErrorLimit)};
   append(report.summary, compared_sizes(total_size(models[0].files), total_size(models[1].files)));
   report_speed(original, quantized, first, errors->outputs(), report);
   return report;

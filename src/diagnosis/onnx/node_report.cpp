@@ -59,18 +59,17 @@ Table form_table(std::span<const NodeOutcome> nodes, Form wanted) {
 DType NodeOutcome::dtype() const { return weight_type(form); }
 
 std::vector<NodeOutcome> node_outcomes(const Model& model, const Placement& placement,
-                                       const LayerWeights& weights,
-                                       std::span<const Culprit> culprits, const Context& context) {
+                                       const LayerWeights& weights, const Culprits& culprits,
+                                       const Context& context) {
   std::vector<NodeOutcome> nodes;
   std::set<std::pair<const TensorData*, DType>> stored;
   for (const Step& step : placement.steps) {
     if (step.passes_codes) continue;
     NodeOutcome& node = nodes.emplace_back(NodeOutcome{&step, step.form, step.reason});
-    if (const auto it = std::ranges::find(culprits, step.node, &Culprit::node);
-        it != culprits.end()) {
+    if (const auto it = culprits.find(step.node); it != culprits.end()) {
       node.form = Form::Float;
       node.reason =
-          fmt::format("quantizing it alone gives an output error of {:.2f}%", 100 * it->error);
+          fmt::format("quantizing it alone gives an output error of {:.2f}%", 100 * it->second);
     }
     if (!step.layer) continue;
     node.weights = model.floats(step.layer->weight);
@@ -88,8 +87,17 @@ std::vector<NodeOutcome> node_outcomes(const Model& model, const Placement& plac
   return nodes;
 }
 
-void report_nodes(std::span<const NodeOutcome> nodes, Form wanted, bool is_dry_run,
-                  Report& report) {
+Form prevailing_form(std::span<const NodeOutcome> nodes, Form wanted) {
+  std::map<Form, std::size_t> weights;
+  for (const NodeOutcome& node : nodes) {
+    if (node.weights != nullptr) weights[node.form] += node.own_weights();
+  }
+  if (weights.contains(wanted) || weights.empty()) return wanted;
+  return std::ranges::max_element(weights, {}, [](const auto& it) { return it.second; })->first;
+}
+
+void report_nodes(std::span<const NodeOutcome> nodes, Form wanted, DType source_type,
+                  bool is_dry_run, Report& report) {
   Table all{"nodes", is_dry_run ? "Plan" : "", {}};
   Table in_float{"in_float", "Kept in float", {}};
   Table tensors{"tensors", "", {}};
@@ -106,7 +114,7 @@ void report_nodes(std::span<const NodeOutcome> nodes, Form wanted, bool is_dry_r
     if (node.bytes == 0) continue;
     totals.add(node.dtype(), node.own_weights(), node.bytes);
     Record& row = tensors.rows.emplace_back(tensor_fields(
-        node.step->layer->weight, node.weights->shape(), DType::F32, node.dtype(), node.bytes));
+        node.step->layer->weight, node.weights->shape(), source_type, node.dtype(), node.bytes));
     row.push_back(text_field("node", "node", node.step->node));
     append(row, error_fields(node.error));
   }

@@ -1,7 +1,9 @@
 // Where in an ONNX model the loss is, found by quantizing one stretch of it at a time.
 #pragma once
 
+#include <functional>
 #include <map>
+#include <set>
 #include <span>
 #include <string>
 
@@ -10,6 +12,9 @@
 #include "diagnosis/tables.h"
 
 namespace bitlathe::onnx {
+
+/// A model's error when these nodes stay in float and the others are quantized.
+using ErrorWithout = std::function<double(const std::set<std::string>& in_float)>;
 
 /// What calibration saw of a static node's input, and the part of that which its codes cover.
 struct InputValues {

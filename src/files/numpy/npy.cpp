@@ -180,14 +180,19 @@ StoredTensor read_npy(const std::shared_ptr<const InputFile>& file) {
                     file->path().string());
 }
 
-std::vector<StoredTensor> read_npz(const std::shared_ptr<const InputFile>& file) {
+std::vector<StoredTensor> read_npz(const std::shared_ptr<const InputFile>& file,
+                                   NonNumbers non_numbers) {
   constexpr std::string_view kEnding = ".npy";
   std::vector<StoredTensor> tensors;
   for (ZipMember& member : read_zip(file)) {
     if (member.name.ends_with(".pkl")) fail_pickle(file->path());
     if (member.name.ends_with(kEnding)) member.name.resize(member.name.size() - kEnding.size());
-    tensors.push_back(
-        read_array(member, fmt::format("\"{}\" in {}", member.name, file->path().string())));
+    try {
+      tensors.push_back(
+          read_array(member, fmt::format("\"{}\" in {}", member.name, file->path().string())));
+    } catch (const Error& error) {
+      if (non_numbers == NonNumbers::Refuse || error.code() != ErrorCode::Unsupported) throw;
+    }
   }
   check_unique_names(file->path(), tensors);
   return tensors;

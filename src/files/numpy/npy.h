@@ -18,7 +18,10 @@ inline constexpr std::string_view kUnnamedArray = "arr_0";
 
 /// Whatever their order and endianness, arrays read as row-major and little-endian.
 StoredTensor read_npy(const std::shared_ptr<const InputFile>& file);
-std::vector<StoredTensor> read_npz(const std::shared_ptr<const InputFile>& file);
+/// What becomes of arrays of strings, objects and the like.
+enum class NonNumbers { Refuse, Skip };
+std::vector<StoredTensor> read_npz(const std::shared_ptr<const InputFile>& file,
+                                   NonNumbers non_numbers = NonNumbers::Refuse);
 
 bool numpy_has(DType dtype);
 /// All that comes before the elements, of a type that NumPy has.

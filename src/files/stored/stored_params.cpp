@@ -1,7 +1,5 @@
 #include "files/stored/stored_params.h"
 
-#include <cmath>
-
 #include <algorithm>
 #include <cmath>
 #include <vector>

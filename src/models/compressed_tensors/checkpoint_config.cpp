@@ -49,11 +49,15 @@ DType CheckpointConfig::loaded_type(DType stored) const {
   return stored == DType::F64 ? DType::F32 : stored;
 }
 
-std::string CheckpointConfig::with_quantization(std::string_view quantization) const {
+std::string CheckpointConfig::with_quantization(std::string_view quantization,
+                                                std::string_view dtype) const {
   std::vector<std::string> members;
   for (const auto& [key, value] : config_.members()) {
-    if (key != "quantization_config") members.push_back(json_quoted(key) + ": " + value.dump(Json::NonFinite::Named));
+    const bool is_replaced = !dtype.empty() && (key == "dtype" || key == "torch_dtype");
+    if (key != "quantization_config" && !is_replaced)
+      members.push_back(json_quoted(key) + ": " + value.dump(Json::NonFinite::Named));
   }
+  if (!dtype.empty()) members.push_back(fmt::format(R"("dtype": "{}")", dtype));
   if (!quantization.empty())
     members.push_back(fmt::format(R"("quantization_config": {})", quantization));
   return fmt::format("{{\n  {}\n}}\n", fmt::join(members, ",\n  "));

@@ -24,8 +24,10 @@ class CheckpointConfig {
   [[nodiscard]] bool may_tie_embeddings() const;
   /// The type of the model's scales once it is loaded, for a weight stored as `stored`.
   [[nodiscard]] DType loaded_type(DType stored) const;
-  /// Its text with this JSON as its quantization_config, or with none if that is empty.
-  [[nodiscard]] std::string with_quantization(std::string_view quantization) const;
+  /// Its text with this JSON as its quantization_config, or with none if that is empty. A `dtype`
+  /// replaces its own.
+  [[nodiscard]] std::string with_quantization(std::string_view quantization,
+                                              std::string_view dtype = {}) const;
 
  private:
   Json config_;

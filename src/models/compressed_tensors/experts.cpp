@@ -22,8 +22,13 @@ struct ExpertNaming {
 };
 
 constexpr ExpertNaming kExpertNamings[] = {
-    {"qwen2_moe"}, {"qwen3_moe"}, {"qwen3_5_moe"}, {"qwen3_5_moe_text"}, {"deepseek_v3"},
-    {"glm4_moe"}, {"nemotron_h"},
+    {"qwen2_moe"},
+    {"qwen3_moe"},
+    {"qwen3_5_moe"},
+    {"qwen3_5_moe_text"},
+    {"deepseek_v3"},
+    {"glm4_moe"},
+    {"nemotron_h"},
     {"mixtral", ".block_sparse_moe.", {"w1", "w3", "w2"}},
     {"minimax_m2", ".block_sparse_moe.", {"w1", "w3", "w2"}},
 };

@@ -14,7 +14,7 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kWeightEndings[] = {
     ".safetensors", ".index.json", ".bin",     ".pt", ".pth",    ".ckpt", ".gguf", ".onnx",
-    ".onnx_data",   ".h5",         ".msgpack", ".ot", ".tflite", ".npz",  ".npy", ".mlmodel"};
+    ".onnx_data",   ".h5",         ".msgpack", ".ot", ".tflite", ".npz",  ".npy",  ".mlmodel"};
 
 bool holds_weights(const fs::path& file) {
   return std::ranges::any_of(kWeightEndings,

@@ -170,16 +170,16 @@ std::string describe_quantization(std::span<const FolderModule> modules,
   std::set<std::string_view> layouts;
   for (const ConfigGroup& group : groups_of(modules, model_type)) {
     layouts.insert(group.scheme.layout());
-    groups.push_back(fmt::format(R"(
+    groups.push_back(
+        fmt::format(R"(
       "group_{}": {{
         "format": "{}",
         "weights": {},
         "input_activations": {},
         "targets": {}
       }})",
-                                 groups.size(), group.scheme.layout(),
-                                 weight_arguments(group.scheme),
-                                 input_arguments(group.scheme.inputs), json_list(group.targets, 8)));
+                    groups.size(), group.scheme.layout(), weight_arguments(group.scheme),
+                    input_arguments(group.scheme.inputs), json_list(group.targets, 8)));
   }
   return fmt::format(R"({{
     "quant_method": "compressed-tensors",

@@ -74,6 +74,13 @@ std::string Model::add_constant(const std::string& wanted,
   return constants.emplace(new_name(wanted), std::move(constant)).first->first;
 }
 
+std::string Model::add_node(Graph& to, const char* op, Names inputs, const std::string& wanted,
+                            Node::Attributes attributes) {
+  std::string output = new_name(wanted);
+  to.nodes.push_back({op, std::move(inputs), {output}, std::move(attributes)});
+  return output;
+}
+
 const TensorData* Model::floats(const std::string& name) const {
   const auto found = constants.find(name);
   const bool is_f32 = found != constants.end() && found->second->data.dtype() == DType::F32;

@@ -67,12 +67,13 @@ using Graph = GraphOf<Node>;
 
 struct Node {
   using Attribute = std::variant<std::int64_t, float, std::string, Integers>;
+  using Attributes = std::map<std::string, Attribute>;
 
   /// With its domain and a dot before it, unless that is ONNX's own.
   std::string op;
   Names inputs;
   Names outputs;
-  std::map<std::string, Attribute> attributes = {};
+  Attributes attributes = {};
   std::string name = {};
   std::vector<Graph> bodies = {};
   std::string rest = {};
@@ -104,6 +105,10 @@ struct Model {
   std::set<std::string> names = {};
   /// The file's, before any upgrade.
   std::int64_t original_opset = 0;
+  /// The type of the file's weights. The model computes in f32 all the same.
+  DType original_type = DType::F32;
+  /// ONNX Runtime runs some models that do not.
+  bool passes_checker = true;
   /// The model's own file, then those of its external data.
   std::vector<std::filesystem::path> files = {};
   std::string rest = {};
@@ -113,6 +118,10 @@ struct Model {
   /// These return the name that it got.
   std::string add_constant(const std::string& wanted, TensorData data);
   std::string add_constant(const std::string& wanted, std::shared_ptr<const Constant> constant);
+  /// At the end of one of the model's graphs. Returns its one output, which is named after
+  /// `wanted`.
+  std::string add_node(Graph& to, const char* op, Names inputs, const std::string& wanted,
+                       Node::Attributes attributes = {});
   /// Null unless `name` is an f32 constant.
   [[nodiscard]] const TensorData* floats(const std::string& name) const;
   [[nodiscard]] Value value(const std::string& name) const;

@@ -66,15 +66,55 @@ std::int64_t offset_of(std::span<const Sweep> sweeps, std::int64_t position, std
   return offset;
 }
 
+/// Shorter rows are more likely coordinates than weights, and would gain nothing beside a scale.
+constexpr std::size_t kShortestRow = 16;
+
+std::optional<Layer> held_layer(const Node& holder, const Model& model, const Links& links) {
+  const TensorData* weights = model.floats(holder.inputs[0]);
+  const Node* reader = links.sole_reader(holder.outputs[0]);
+  if (reader == nullptr ||
+      !can_be_held(*reader,
+                   std::ranges::find(reader->inputs, holder.outputs[0]) - reader->inputs.begin(),
+                   weights))
+    return std::nullopt;
+  Layer layer = {{}, Layer::Kind::Held, holder.name, "", holder.inputs[0]};
+  layer.columns = weights->shape().back();
+  layer.rows = weights->num_elements() / layer.columns;
+  layer.shares_weights = links.readers(layer.weight).size() > 1;
+  const auto is_held = [&](std::size_t input) {
+    const Node* maker = links.producer(reader->input(input));
+    return maker != nullptr && maker->op == "Identity" &&
+           can_be_held(*reader, input, model.floats(maker->inputs[0]));
+  };
+  if (reader->op != "LSTM" || reader->integer("layout", 0) != 0 || !is_held(1) || !is_held(2))
+    layer.obstacle = "ONNX Runtime has no int8 kernel for it";
+  return layer;
+}
+
 }  // namespace
 
+bool can_be_held(const Node& node, std::size_t input, const TensorData* weights) {
+  constexpr std::size_t kFewestWeights = 1024;
+  if (weights == nullptr || weights->shape().size() < 2 ||
+      weights->num_elements() < kFewestWeights || weights->shape().back() < kShortestRow)
+    return false;
+  if (node.is("LSTM GRU RNN")) return (input == 1 || input == 2) && weights->shape().size() == 3;
+  return node.op == "Einsum" || (node.is("MatMul Gemm com.microsoft.FusedMatMul") && input < 2) ||
+         (node.is("com.microsoft.Attention com.microsoft.FusedGemm com.microsoft.FusedConv") &&
+          input == 1);
+}
+
 std::optional<Layer> layer_of(const Node& node, const Model& model, const Links& links) {
+  if (node.op == "Identity") return held_layer(node, model, links);
   if (!node.is("Conv ConvTranspose Gemm MatMul Gather")) return std::nullopt;
   const bool is_table = node.op == "Gather";
-  Layer layer = {node.is("Gemm MatMul") ? Layer::Kind::Product
+  Layer layer = {{},
+                 node.is("Gemm MatMul") ? Layer::Kind::Product
                  : is_table             ? Layer::Kind::Table
                                         : Layer::Kind::Convolution,
-                 node.name, node.inputs[is_table ? 1 : 0], node.inputs[is_table ? 0 : 1]};
+                 node.name,
+                 node.inputs[is_table ? 1 : 0],
+                 node.inputs[is_table ? 0 : 1]};
   const TensorData* weights = model.floats(layer.weight);
   if (weights == nullptr || weights->num_elements() == 0 || model.constants.contains(layer.input)) {
     return std::nullopt;
@@ -85,9 +125,7 @@ std::optional<Layer> layer_of(const Node& node, const Model& model, const Links&
   layer.rows = shape[layer.kind == Layer::Kind::Product ? 1 : 0];
   layer.columns = weights->num_elements() / layer.rows;
   layer.shares_weights = links.readers(layer.weight).size() > 1;
-  // Short rows are more likely coordinates than embeddings, and would gain nothing beside a scale.
-  constexpr std::size_t kShortestEmbedding = 16;
-  if (is_table && (node.integer("axis", 0) != 0 || layer.columns < kShortestEmbedding))
+  if (is_table && (node.integer("axis", 0) != 0 || layer.columns < kShortestRow))
     return std::nullopt;
 
   if (node.op == "Conv") {

@@ -8,12 +8,15 @@
 #include <vector>
 
 #include "models/onnx/graph.h"
+#include "rounding/matrix_shape.h"
 
 namespace bitlathe::onnx {
 
-struct Layer {
-  /// A table is what Gather takes rows from. Product stands for Gemm and MatMul.
-  enum class Kind { Convolution, Product, Table };
+struct Layer : MatrixShape {
+  /// A table is what Gather takes rows from. Product stands for Gemm and MatMul. Other weights,
+  /// such as a stack of matrices or an LSTM's, are held by an Identity node of their own, and have
+  /// a row for each run along their last axis.
+  enum class Kind { Convolution, Product, Table, Held };
 
   Kind kind;
   std::string node;
@@ -22,21 +25,13 @@ struct Layer {
   /// One constant for each row, or empty. A MatMul has it in the Add that is `bias_node`.
   std::string bias = {};
   std::string bias_node = {};
-  std::size_t rows = 0;
-  /// A convolution has `taps` neighbouring columns for each input channel of the row's group.
-  std::size_t columns = 0;
-  std::size_t taps = 1;
-  std::size_t groups = 1;
   bool shares_weights = false;
   /// Why no integer kernel can run it, if none can.
   std::string obstacle = {};
-
-  [[nodiscard]] std::size_t input_channels() const { return groups * columns / taps; }
-  /// The input channel that a row's first column multiplies.
-  [[nodiscard]] std::size_t first_channel(std::size_t row) const {
-    return row / (rows / groups) * (columns / taps);
-  }
 };
+
+/// Whether that input of the node is weights that an Identity may hold.
+bool can_be_held(const Node& node, std::size_t input, const TensorData* weights);
 
 std::optional<Layer> layer_of(const Node& node, const Model& model, const Links& links);
 

@@ -15,7 +15,7 @@ namespace bitlathe::onnx {
 inline constexpr std::size_t kLargeConstantBytes = 1024;
 
 struct ReadOptions {
-  /// Above 0, the model must pass the checker, and is upgraded if its opset is lower.
+  /// Above 0, the model's nodes are checked, it computes in f32, and a lower opset is raised.
   std::int64_t least_opset = 0;
   /// Without it, constants in external files have their shapes and types alone.
   bool external_data = true;
@@ -35,7 +35,8 @@ class ModelWriter {
  public:
   explicit ModelWriter(std::filesystem::path path);
 
-  /// Writes temporary files, has the checker pass them, and returns them as loaded by the runtime.
+  /// Writes temporary files, has the checker pass them if it passed the input, and returns them as
+  /// loaded by the runtime.
   Session write(const Model& model, const Context& context);
   void commit();
 

@@ -64,9 +64,6 @@ class Placer {
         .node = node.name, .op = node.op, .form = wanted_, .layer = layer_of(node, model_, links_)};
     if (step.layer) {
       choose_layer_form(step, is_in_main_graph);
-    } else if (node.is("LSTM GRU RNN")) {
-      step.form = Form::Float;
-      step.reason = "recurrent layers are not quantized";
     } else if (!continues_region(node)) {
       return;
     }
@@ -92,6 +89,11 @@ class Placer {
     if (layer.kind == Layer::Kind::Table || !layer.obstacle.empty()) {
       step.form = Form::Weights;
       step.reason = layer.obstacle;
+      return;
+    }
+    if (layer.kind == Layer::Kind::Held) {
+      step.form = wanted_ == Form::Blocks ? Form::Weights : Form::Dynamic;
+      if (step.form != wanted_) step.reason = "an LSTM has no kernel in that form";
       return;
     }
     if (wanted_ == Form::Static && !is_in_main_graph) {

@@ -237,14 +237,37 @@ void fold_affine_nodes(Model& model) {
   });
 }
 
+void hold_other_weights(Model& model) {
+  std::set<std::string> layers;
+  const Links links(model);
+  for_each_graph(std::as_const(model.graph), [&](const Graph& graph) {
+    for (const Node& node : graph.nodes) {
+      if (layer_of(node, model, links)) layers.insert(node.name);
+    }
+  });
+  for_each_graph(model.graph, [&](Graph& graph) {
+    for (Node& node : std::exchange(graph.nodes, {})) {
+      for (std::size_t i = 0; i < node.inputs.size() && !layers.contains(node.name); ++i) {
+        std::string& input = node.inputs[i];
+        if (!can_be_held(node, i, model.floats(input))) continue;
+        const std::string name = model.new_name(node.name + "/" + input);
+        const std::string held = model.add_node(graph, "Identity", {input}, input + "_held");
+        input = held;
+        graph.nodes.back().name = name;
+      }
+      graph.nodes.push_back(std::move(node));
+    }
+  });
+}
+
 }  // namespace
 
 void prepare(Model& model, const Context& context) {
   bypass_copies(model);
   remove_unused(model);
   fold_constants(model, context);
-  for (const auto pass :
-       {normalize_gemms, make_gemms_of_matrices, make_gemms_of_fixed_shapes, fold_affine_nodes}) {
+  for (const auto pass : {normalize_gemms, make_gemms_of_matrices, make_gemms_of_fixed_shapes,
+                          fold_affine_nodes, hold_other_weights}) {
     pass(model);
     remove_unused(model);
   }

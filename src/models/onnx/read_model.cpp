@@ -15,12 +15,9 @@
 #include "files/stored/checks.h"
 #include "models/onnx/external_data.h"
 #include "models/onnx/model_file.h"
+#include "models/onnx/old_operators.h"
 #include "models/onnx/proto_limits.h"
-
-// Declared here because its header brings the source of every adapter with it.
-namespace onnx::version_conversion {
-ModelProto ConvertVersion(const ModelProto&, int);  // NOLINT(readability-identifier-naming)
-}
+#include "models/onnx/proto_repairs.h"
 
 namespace bitlathe::onnx {
 namespace {
@@ -155,6 +152,7 @@ void inline_functions(ModelProto& model) {
       opset.set_version(versions.try_emplace(domain_of(opset), opset.version()).first->second);
   }
   ::onnx::inliner::InlineLocalFunctions(model, false);
+  sort_nodes(*model.mutable_graph());
 }
 
 class Reader {
@@ -169,8 +167,12 @@ class Reader {
       detach_tensors(proto);
       // Until version 4, every initializer had to be an input.
       proto.set_ir_version(std::max<std::int64_t>(proto.ir_version(), 4));
+      if (options_.external_data) sort_nodes(*proto.mutable_graph());
       if (proto.functions_size() != 0 && options_.external_data) inline_functions(proto);
-      if (options_.least_opset > 0) ::onnx::checker::check_model(proto);
+      if (options_.least_opset > 0) {
+        model_.passes_checker = check_nodes(proto, model_.original_opset);
+        convert_to_f32(proto);
+      }
     } catch (const Error&) {
       throw;
     } catch (const std::exception& error) {
@@ -182,6 +184,7 @@ class Reader {
     model_.graph = import_graph(*proto.mutable_graph());
     proto.clear_graph();
     model_.rest = proto.SerializeAsString();
+    keep_old_meanings(model_, options_.least_opset);
     // Only now is every name known that a new one must differ from.
     std::set<std::string> node_names;
     for_each_graph(model_.graph, [&](Graph& graph) {
@@ -210,11 +213,37 @@ class Reader {
     return proto;
   }
 
+  /// If most of its weights are f16 or f64.
+  void convert_to_f32(ModelProto& proto) {
+    std::map<DType, std::size_t> counts = {{DType::F32, 0}};
+    for (const auto& [place, constant] : detached_) {
+      const DType dtype = constant->data.dtype();
+      if (counts.contains(dtype) || dtype == DType::F16 || dtype == DType::F64)
+        counts[dtype] += constant->data.num_elements();
+    }
+    model_.original_type =
+        std::ranges::max_element(counts, {}, [](const auto& it) { return it.second; })->first;
+    if (model_.original_type == DType::F32) return;
+    const int type = code_of_dtype(model_.original_type);
+    for (const auto& [tensor, movable] : all_tensors(proto)) {
+      if (tensor->data_type() != type) continue;
+      if (is_external(*tensor)) {
+        auto& constant = detached_.at(external_entry(*tensor, "location"));
+        constant = make_constant(constant->data.convert_dtype(DType::F32));
+      } else {
+        const TensorData values = take_elements(*tensor)->data.convert_dtype(DType::F32);
+        tensor->set_raw_data(values.as_bytes().data(), values.as_bytes().size());
+      }
+      tensor->set_data_type(TensorProto::FLOAT);
+    }
+    compute_in_f32(*proto.mutable_graph(), type);
+  }
+
   void upgrade(ModelProto& proto) const {
     const std::int64_t opset = options_.least_opset;
     if (model_.original_opset != 0 && model_.original_opset < opset) {
       try {
-        proto = ::onnx::version_conversion::ConvertVersion(proto, static_cast<int>(opset));
+        raise_opset(proto, model_.original_opset, opset);
       } catch (const std::exception& error) {
         fail(ErrorCode::Unsupported,
              "{} has opset {}, and cannot be upgraded to the {} that this scheme needs ({}); "

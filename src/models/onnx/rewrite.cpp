@@ -13,7 +13,7 @@ namespace {
 
 constexpr double kLargestBiasCode = 1 << 30;
 
-using Attributes = std::map<std::string, Node::Attribute>;
+using Attributes = Node::Attributes;
 
 class Rewriter {
  public:
@@ -44,6 +44,11 @@ class Rewriter {
     const Step* step = steps_.contains(node.name) ? steps_.at(node.name) : nullptr;
     if (step != nullptr && step->passes_codes && !narrowed_.contains(step->inputs[0]))
       step = nullptr;
+    if (held_for_lstm_.contains(node.input(1)) && held_for_lstm_.contains(node.input(2)))
+      return add_dynamic_lstm(std::move(node));
+    if (step != nullptr && step->layer && step->layer->kind == Layer::Kind::Held &&
+        step->form != Form::Half)
+      return add_held(node, *step);
     switch (step != nullptr ? step->form : Form::Float) {
       case Form::Static:
         return add_static(std::move(node), *step);
@@ -63,9 +68,7 @@ class Rewriter {
   /// Returns its output, which is named after `wanted`.
   std::string emit(const char* op, Names inputs, const std::string& wanted,
                    Attributes attributes = {}) {
-    std::string output = model_.new_name(wanted);
-    graph_->nodes.push_back({op, std::move(inputs), {output}, std::move(attributes)});
-    return output;
+    return model_.add_node(*graph_, op, std::move(inputs), wanted, std::move(attributes));
   }
 
   static Attributes cast_to(DType dtype) { return {{"to", std::int64_t{code_of_dtype(dtype)}}}; }
@@ -209,6 +212,41 @@ class Rewriter {
     add_float(std::move(node));
   }
 
+  /// If an LSTM takes the codes themselves, these nodes go unused.
+  void add_held(const Node& node, const Step& step) {
+    const Layer& layer = *step.layer;
+    Shape shape = model_.floats(layer.weight)->shape();
+    shape.back() = 1;
+    const TensorData scales =
+        weights_.at(layer.node)->scales.view(TensorMeta::from_shape(shape, DType::F32));
+    const std::string floats =
+        emit("Cast", {codes_of(layer)}, layer.weight + "_f", cast_to(DType::F32));
+    emit("Mul", {floats, constant(layer.weight + "_s", scales)}, layer.weight + "_dq");
+    finish_product(node);
+    if (step.form == Form::Dynamic) held_for_lstm_[node.outputs[0]] = &layer;
+  }
+
+  /// It has each matrix as [directions, inputs, gates], and their scales and zero points last.
+  void add_dynamic_lstm(Node node) {
+    node.op = "com.microsoft.DynamicQuantizeLSTM";
+    node.attributes.erase("layout");
+    node.inputs.resize(8);
+    for (const std::size_t i : {1, 2}) {
+      const Layer& layer = *held_for_lstm_.at(node.inputs[i]);
+      const RoundedWeights& rounded = *weights_.at(layer.node);
+      const Shape& size = rounded.codes->shape;
+      const TensorMeta swapped = TensorMeta::from_shape_and_strides(
+          {size[0], size[2], size[1]}, {size[1] * size[2], 1, size[2]}, 0, DType::I8);
+      const Shape gates = {size[0], size[1]};
+      node.inputs[i] =
+          constant(layer.weight + "_q", rounded.codes->data.view(swapped).contiguous());
+      node.inputs.push_back(constant(
+          layer.weight + "_s", rounded.scales.view(TensorMeta::from_shape(gates, DType::F32))));
+      node.inputs.push_back(constant("zeros", TensorData::zeros<std::int8_t>(gates)));
+    }
+    graph_->nodes.push_back(std::move(node));
+  }
+
   void add_half(Node node, const Step& step) {
     for (std::string& input :
          std::span(node.inputs)
@@ -258,6 +296,7 @@ class Rewriter {
   /// The outputs of DequantizeLinear.
   std::set<std::string> restored_;
   std::set<std::string> absorbed_;
+  std::map<std::string, const Layer*> held_for_lstm_;
   /// For an Add, its bias and the corrected one.
   std::map<std::string, std::pair<std::string, std::string>> new_biases_;
   std::map<std::pair<const Graph*, std::string>, Names> dynamic_inputs_;

@@ -7,12 +7,11 @@
 #include <utility>
 
 #include "core/parallel.h"
+#include "rounding/rounding_noise.h"
 
 namespace bitlathe::onnx {
 namespace {
 
-/// A channel's factor is its reach to one of these powers. The first leaves all as it is.
-constexpr std::array kPowers = {0.0F, 0.25F, 0.5F, 0.75F};
 /// A channel that calibration saw little of may be larger on other inputs, so none counts as
 /// smaller than this share of the median channel.
 constexpr float kLeastReach = 0.5F;
@@ -30,37 +29,18 @@ bool carries_factors(const Node& node) {
          (node.op == "Flatten" && node.integer("axis", 1) == 1);
 }
 
-/// The squared error that rounding the inputs and the weights adds to a layer's outputs, apart
-/// from a constant factor.
-double expected_noise(const Layer& layer, std::span<const float> weights,
-                      const ChannelStatistics& input, std::span<const float> factors) {
+/// With one range for all the inputs.
+double static_noise(const Layer& layer, std::span<const float> weights,
+                    const ChannelStatistics& input, std::span<const float> factors) {
   Range whole;
   std::vector<double> energies(factors.size());
   for (std::size_t c = 0; c < factors.size(); ++c) {
     whole.min = std::min(whole.min, input.ranges[c].min / factors[c]);
     whole.max = std::max(whole.max, input.ranges[c].max / factors[c]);
-    energies[c] = input.squares[c] / static_cast<double>(input.count) / (factors[c] * factors[c]);
+    energies[c] = input.squares[c] / static_cast<double>(input.count);
   }
-  const double input_step = (double{whole.max} - whole.min) / 255;
-  const float* weight = weights.data();
-  double noise = 0;
-  for (std::size_t row = 0; row < layer.rows; ++row) {
-    float largest = 0;
-    double squares = 0;
-    double energy = 0;
-    const std::size_t first = layer.first_channel(row);
-    for (std::size_t c = first, end = first + layer.columns / layer.taps; c < end; ++c) {
-      for (std::size_t tap = 0; tap < layer.taps; ++tap) {
-        const float scaled = *weight++ * factors[c];
-        largest = std::max(largest, std::abs(scaled));
-        squares += double{scaled} * scaled;
-        energy += energies[c];
-      }
-    }
-    const double weight_step = largest / 127.0;
-    noise += input_step * input_step * squares + weight_step * weight_step * energy;
-  }
-  return noise;
+  return expected_noise(layer, weights, 127,
+                        {factors, energies, (double{whole.max} - whole.min) / 255});
 }
 
 }  // namespace
@@ -189,21 +169,21 @@ std::vector<float> Smoothing::choose_factors(const Model& model, const Group& gr
     return factors;
   };
 
-  std::array<double, kPowers.size()> shares = {};
+  std::array<double, kSmoothingPowers.size()> shares = {};
   for (const Layer& layer : group.readers) {
     const TensorData weights = matrix_of(model, layer);
     double unchanged = 0;
-    for (std::size_t i = 0; i < kPowers.size(); ++i) {
+    for (std::size_t i = 0; i < kSmoothingPowers.size(); ++i) {
       const double noise =
-          DBL_MIN + expected_noise(layer, weights.as_slice<float>(), statistics_.at(layer.input),
-                                   factors_for(kPowers[i]));
+          DBL_MIN + static_noise(layer, weights.as_slice<float>(), statistics_.at(layer.input),
+                                 factors_for(kSmoothingPowers[i]));
       if (i == 0) unchanged = noise;
       shares[i] += noise / unchanged;
     }
   }
   const auto best = std::ranges::min_element(shares);
   const bool helps = *best < shares[0] * (group.writers.empty() ? kWorthANode : kWorthTheRisk);
-  return helps ? factors_for(kPowers[best - shares.begin()]) : std::vector<float>();
+  return helps ? factors_for(kSmoothingPowers[best - shares.begin()]) : std::vector<float>();
 }
 
 void Smoothing::apply(Model& model, const Context& context) const {

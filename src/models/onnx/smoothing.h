@@ -1,6 +1,4 @@
-// Smoothing. An activation has one scale, so a few large channels leave the others few codes.
-// Dividing each channel by a factor, and multiplying the weights that read it by the same, changes
-// nothing in float and moves part of that burden to the weights.
+// Smoothing (see rounding/rounding_noise.h) in a graph, where an activation has one scale.
 #pragma once
 
 #include <map>

@@ -13,7 +13,6 @@
 namespace bitlathe::onnx {
 namespace {
 
-constexpr std::size_t kLongestSpan = 1536;
 constexpr float kLargestPair = 128;
 constexpr int kInt4Code = 22;
 
@@ -74,9 +73,8 @@ class LayerCodes {
         }
       }
     });
-    if (options_.feedback) {
-      for (const InputStatistics::Span& span : options_.inputs->spans()) round_span(span, context);
-    }
+    for (std::size_t group = 0; options_.feedback && group < layer_.groups; ++group)
+      round_group(group, context);
     RoundedWeights result;
     result.block_size = block_;
     measure(result);
@@ -140,27 +138,23 @@ class LayerCodes {
     return value - code * scale;
   }
 
-  void round_span(const InputStatistics::Span& span, const Context& context) {
-    const FeedbackFactor factor(span.hessian, {}, context);
+  void round_group(std::size_t group, const Context& context) {
+    const FeedbackFactor factor(options_.inputs->hessians()[group], {}, context);
     const std::size_t group_rows = layer_.rows / layer_.groups;
     parallel_for(context, group_rows, kPanelRows, [&](std::size_t begin, std::size_t end) {
-      const std::size_t top = span.group * group_rows + begin;
+      const std::size_t top = group * group_rows + begin;
       const auto round_column = [&](std::size_t position, const float* values, float* errors) {
-        const std::size_t column = span.first + factor.column(position);
+        const std::size_t column = factor.column(position);
         for (std::size_t row = 0; row < end - begin; ++row)
           errors[row] = round_one(top + row, column, values[row]) / *factor.at(position, position);
       };
-      round_panel(factor, {&weights_[top * layer_.columns + span.first], layer_.columns},
-                  end - begin, {1, round_column});
+      round_panel(factor, {&weights_[top * layer_.columns], layer_.columns}, end - begin,
+                  {1, round_column});
     });
   }
 
   void measure(RoundedWeights& result) {
     std::vector<float> restored(layer_.columns);
-    std::vector<double> means;
-    for (std::size_t i = 0; options_.inputs != nullptr && i < layer_.groups * layer_.columns; ++i) {
-      means.push_back(options_.inputs->mean(i / layer_.columns, i % layer_.columns));
-    }
     for (std::size_t row = 0; row < layer_.rows; ++row) {
       const std::span<const float> values = weights_.subspan(row * layer_.columns, layer_.columns);
       for (std::size_t column = 0; column < values.size(); ++column) {
@@ -168,12 +162,10 @@ class LayerCodes {
             static_cast<float>(codes_[row * layer_.columns + column]) * scale_at(row, column);
       }
       result.error.add(values, restored);
-      const std::size_t first = layer_.first_channel(row) * layer_.taps;
-      double lost = 0;
-      for (std::size_t column = 0; !means.empty() && column < values.size(); ++column) {
-        lost += (values[column] - restored[column]) * means[first + column];
-      }
-      result.bias_correction.push_back(static_cast<float>(lost));
+      result.bias_correction.push_back(
+          options_.inputs != nullptr
+              ? options_.inputs->mean_loss(layer_.group_of(row), values, restored)
+              : 0);
     }
   }
 
@@ -190,39 +182,6 @@ class LayerCodes {
 };
 
 }  // namespace
-
-InputStatistics::InputStatistics(const Layer& layer, bool with_hessians)
-    : columns_(layer.columns), sums_(layer.groups * layer.columns) {
-  const std::size_t length = divide_up(columns_, divide_up(columns_, kLongestSpan));
-  for (std::size_t group = 0; with_hessians && group < layer.groups; ++group) {
-    for (std::size_t first = 0; first < columns_; first += length) {
-      spans_.push_back({group, first, Hessian(std::min(length, columns_ - first))});
-    }
-  }
-}
-
-void InputStatistics::add(std::span<const float> vectors, const Context& context) {
-  const std::size_t width = sums_.size();
-  for (std::size_t first = 0; first < vectors.size(); first += width) {
-    const std::span<const float> vector = vectors.subspan(first, width);
-    if (find_unencodable(vector, FLT_MAX)) continue;
-    std::ranges::transform(sums_, vector, sums_.begin(), std::plus());
-    ++count_;
-  }
-  std::vector<float> part;
-  for (Span& span : spans_) {
-    part.clear();
-    for (std::size_t first = span.group * columns_ + span.first; first < vectors.size();
-         first += width) {
-      part.insert(part.end(), &vectors[first], &vectors[first] + span.hessian.columns());
-    }
-    span.hessian.update(part, context);
-  }
-}
-
-double InputStatistics::mean(std::size_t group, std::size_t column) const {
-  return count_ == 0 ? 0 : sums_[group * columns_ + column] / static_cast<double>(count_);
-}
 
 void require_finite(const Model& model, const Layer& layer) {
   for (const std::string& name : {layer.weight, layer.bias}) {
@@ -241,10 +200,7 @@ RoundedWeights round_weights(const Model& model, const Layer& layer, const Round
                              const Context& context) {
   RoundingOptions usable = options;
   usable.feedback =
-      options.feedback && options.inputs != nullptr && !options.inputs->spans().empty() &&
-      std::ranges::all_of(options.inputs->spans(), [](const InputStatistics::Span& span) {
-        return span.hessian.num_samples() != 0;
-      });
+      options.feedback && options.inputs != nullptr && !options.inputs->hessians().empty();
   return LayerCodes(model, layer, usable).round(model.floats(layer.weight)->shape(), context);
 }
 

@@ -11,36 +11,10 @@
 #include <vector>
 
 #include "bitlathe/error_measures.h"
-#include "bitlathe/hessian.h"
 #include "models/onnx/placement.h"
+#include "rounding/input_statistics.h"
 
 namespace bitlathe::onnx {
-
-/// The mean and the Hessians of the vectors that a layer's rows multiply.
-class InputStatistics {
- public:
-  InputStatistics(const Layer& layer, bool with_hessians);
-
-  /// As input_vectors gives them.
-  void add(std::span<const float> vectors, const Context& context);
-
-  /// Zero if nothing was seen.
-  [[nodiscard]] double mean(std::size_t group, std::size_t column) const;
-
-  /// Errors are fed back within a span of columns. Long rows have several, to bound the memory.
-  struct Span {
-    std::size_t group;
-    std::size_t first;
-    Hessian hessian;
-  };
-  [[nodiscard]] const std::vector<Span>& spans() const { return spans_; }
-
- private:
-  std::size_t columns_;
-  std::vector<double> sums_;
-  std::size_t count_ = 0;
-  std::vector<Span> spans_;
-};
 
 struct RoundedWeights {
   /// In the shape of the weights.

@@ -56,6 +56,11 @@ class Exporter {
     ::onnx::ModelProto proto;
     restore(proto, model_.rest);
     export_graph(model_.graph, *proto.mutable_graph());
+    for (const auto& opset : proto.opset_import()) domains_.erase(opset.domain());
+    for (const std::string& domain : domains_) {
+      proto.add_opset_import()->set_domain(domain);
+      proto.mutable_opset_import()->rbegin()->set_version(1);
+    }
     for (const auto& [name, constant] : model_.constants) {
       const auto& users = users_[name];
       const bool is_local = users.size() == 1 && !is_large(*constant);
@@ -99,7 +104,7 @@ class Exporter {
     auto& out = *graph.add_node();
     restore(out, node.rest);
     const std::size_t dot = node.op.rfind('.');
-    if (dot != std::string::npos) out.set_domain(node.op.substr(0, dot));
+    if (dot != std::string::npos) out.set_domain(*domains_.insert(node.op.substr(0, dot)).first);
     out.set_op_type(node.op.substr(dot + 1));
     if (!node.name.empty()) out.set_name(node.name);
     for (const std::string& input : node.inputs) {
@@ -141,15 +146,16 @@ class Exporter {
   const Model& model_;
   const Places& places_;
   std::map<std::string, std::set<GraphProto*>> users_;
+  std::set<std::string> domains_;
 };
 
 void write_text(OutputFile& file, const std::string& text) {
   file.write(0, std::as_bytes(std::span(text)));
 }
 
-Session check_and_load(const fs::path& path, const Context& context) {
+Session check_and_load(const Model& model, const fs::path& path, const Context& context) {
   try {
-    ::onnx::checker::check_model(path.string());
+    if (model.passes_checker) ::onnx::checker::check_model(path.string());
   } catch (const std::runtime_error& error) {
     fail(ErrorCode::Unsupported, "the result fails the ONNX checker, so nothing was written: {}",
          replaced(error.what(), "\n", " "));
@@ -195,14 +201,14 @@ Session ModelWriter::write(const Model& model, const Context& context) {
     write_text(file_, proto);
     bytes_ += proto.size();
   }
-  if (!data_) return check_and_load(file_.temporary_path(), context);
+  if (!data_) return check_and_load(model, file_.temporary_path(), context);
 
   // The data is not yet under the name that the model gives, so a twin that knows where it is
   // stands in.
   for (auto& entry : places) entry.second.file = data_->temporary_path().filename().string();
-  OutputFile twin(path_);
+  OutputFile twin(data_->temporary_path(), OutputFile::Use::Scratch);
   write_text(twin, Exporter(model, places).serialize());
-  return check_and_load(twin.temporary_path(), context);
+  return check_and_load(model, twin.temporary_path(), context);
 }
 
 void ModelWriter::commit() {

@@ -147,7 +147,8 @@ class WeightUnpacker {
   }
 
   static DType nearest_type(const ScaledWeight& weight) {
-    if (weight.code_type == DType::Fp4E2M1) return weight.global_scale ? DType::NVFP4 : DType::MXFP4;
+    if (weight.code_type == DType::Fp4E2M1)
+      return weight.global_scale ? DType::NVFP4 : DType::MXFP4;
     if (is_fp8(weight.code_type)) return weight.code_type;
     return weight.fields.bits <= 4 ? DType::QInt4 : DType::QInt8;
   }
@@ -156,7 +157,9 @@ class WeightUnpacker {
                                                     const ScaledWeight& weight) const {
     const bool packs_words = weight.code_type == DType::QUInt8;
     const bool is_float = !packs_words && weight.code_type != DType::QInt8;
-    const bool in_blocks = weight.block.rows > 1 && std::ranges::count(format_.blocks, weight.block.columns, &ScaleBlock::columns) != 0;
+    const bool in_blocks =
+        weight.block.rows > 1 &&
+        std::ranges::count(format_.blocks, weight.block.columns, &ScaleBlock::columns) != 0;
     const auto inputs = std::ranges::find_if(format_.inputs, [&](const SourceFormat::Inputs& it) {
       return it.has_float_weights == is_float && it.packs_words == packs_words &&
              (it.weight_bits == weight.fields.bits || weight.code_type == DType::QInt8) &&
@@ -166,8 +169,8 @@ class WeightUnpacker {
     ScaleRule rule = inputs->rule;
     if (!inputs->is_static) return rule;
     const bool has_divisor = rule.scheme.dtype == DType::NVFP4;
-    const auto stored = activation_scales_.find(without_ending(name, "weight") +
-                                                (has_divisor ? "input_global_scale" : "input_scale"));
+    const auto stored = activation_scales_.find(
+        without_ending(name, "weight") + (has_divisor ? "input_global_scale" : "input_scale"));
     if (stored == activation_scales_.end() || stored->second.meta.numel() != 1) return std::nullopt;
     const float scale = floats_of(as_f32(stored->second), 0, 1).front();
     const float top = rule.scheme.dtype == DType::QInt8 ? 127.5F : 448;

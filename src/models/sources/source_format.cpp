@@ -89,10 +89,10 @@ void read_input_scheme(const Json& group, std::string_view layout, SourceFormat&
     return;
   }
   const bool is_dynamic = inputs["dynamic"].is_flag() && inputs["dynamic"].flag();
-  format.inputs.push_back({weights["type"].text_or("int") == "float",
-                           weights["num_bits"] ? static_cast<int>(weights["num_bits"].count(1, 8)) : 8,
-                           layout == "pack-quantized", weights["strategy"].text_or("") == "block",
-                           rule, !is_dynamic});
+  format.inputs.push_back(
+      {weights["type"].text_or("int") == "float",
+       weights["num_bits"] ? static_cast<int>(weights["num_bits"].count(1, 8)) : 8,
+       layout == "pack-quantized", weights["strategy"].text_or("") == "block", rule, !is_dynamic});
 }
 
 void read_compressed_tensors(const Json& settings, SourceFormat& format) {

@@ -56,7 +56,8 @@ CheckpointWeights WeightSource::read(bool with_tower, GgufModel& model) const {
   }
   model.files.insert(model.files.end(), stored.files.begin(), stored.files.end());
   model.warnings.insert(model.warnings.end(), warnings_.begin(), warnings_.end());
-  if (stored.metadata.contains(std::string(kSmoothedKey))) model.metadata.set_flag(kSmoothedKey, true);
+  if (stored.metadata.contains(std::string(kSmoothedKey)))
+    model.metadata.set_flag(kSmoothedKey, true);
   if (format_) {
     if (std::ranges::count(model.files, format_->file) == 0) model.files.push_back(format_->file);
     unpack_weights(*format_, stored.tensors, model.warnings);

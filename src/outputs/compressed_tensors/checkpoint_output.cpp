@@ -32,9 +32,11 @@ FolderScheme usual_scheme(const Recipe& recipe) {
   }
   std::string text = recipe.scheme.empty() ? "int8" : recipe.scheme;
   // As an option, so that it also goes before one in the text.
-  if (recipe.granularity && find_folder_scheme(text) == nullptr) text += "," + recipe.granularity->name();
+  if (recipe.granularity && find_folder_scheme(text) == nullptr)
+    text += "," + recipe.granularity->name();
   const std::optional<FolderScheme> scheme = FolderScheme::parse(text, recipe.granularity);
-  if (!scheme) fail(ErrorCode::InvalidArgument, "keep is for --override; name a scheme such as w4a16");
+  if (!scheme)
+    fail(ErrorCode::InvalidArgument, "keep is for --override; name a scheme such as w4a16");
   return *scheme;
 }
 
@@ -59,7 +61,9 @@ void share_tensor_scales(const FolderJob& job, Plan& plan, const Context& contex
   }
   const std::vector<float> own = largest_magnitudes(tensors, context);
   std::map<std::string, float> shared;
-  const auto of = [&](std::size_t i) -> float& { return shared[fused_module(job.modules[i]->name)]; };
+  const auto of = [&](std::size_t i) -> float& {
+    return shared[fused_module(job.modules[i]->name)];
+  };
   for (std::size_t i = 0; i < own.size(); ++i) of(indices[i]) = std::max(of(indices[i]), own[i]);
   for (const std::size_t i : indices) plan.tensors[i].scales->rule.largest = of(i);
 }
@@ -124,9 +128,9 @@ PlannedFiles CheckpointOutput::calibrate(const std::shared_ptr<FolderJob>& job,
     if (planned.work) planned.work->rethrow(error);
     throw;
   }
-  plan.scheme = !recipe_.size.empty()                          ? "size"
+  plan.scheme = !recipe_.size.empty()                           ? "size"
                 : find_folder_scheme(recipe_.scheme) != nullptr ? scheme_.name()
-                                                               : scheme_.weights.name();
+                                                                : scheme_.weights.name();
 
   std::map<std::string, std::string> texts = {{"config.json", job->config_text()}};
   if (std::string index = lay_out_folder(*job, largest_inputs, plan); !index.empty())

@@ -26,12 +26,13 @@ StoredTensor cache_scale(const std::string& name, float largest, DType dtype) {
 
 Workload folder_workload(const FolderJob& job, const CheckpointTrace& trace) {
   const std::size_t bytes = folder_bytes(job);
-  Workload workload = {.weights = {},
-                       .rounded_bytes = bytes,
-                       .output_bytes = bytes,
-                       .measures_costs = !job.recipe.size.empty(),
-                       .smooths = job.recipe.smooths,
-                       .limit_smoothing = std::bind_front(&CheckpointTrace::limit_smoothing, &trace)};
+  Workload workload = {
+      .weights = {},
+      .rounded_bytes = bytes,
+      .output_bytes = bytes,
+      .measures_costs = !job.recipe.size.empty(),
+      .smooths = job.recipe.smooths,
+      .limit_smoothing = std::bind_front(&CheckpointTrace::limit_smoothing, &trace)};
   std::set<std::string> weights;
   for (const SchemeUnit& unit : job.units) {
     for (const std::size_t tensor : unit.tensors) {
@@ -59,7 +60,8 @@ void add_cache_scales(FolderJob& job) {
           ErrorCode::Unsupported,
           "loaders differ in what its latent attention keeps, so leave out --kv-cache");
     }
-    const auto attention = module && module->tower.empty() ? attention_of(module->name) : std::nullopt;
+    const auto attention =
+        module && module->tower.empty() ? attention_of(module->name) : std::nullopt;
     if (!attention) continue;
     const DType dtype = job.config.loaded_type(job.file.tensors[i].meta.dtype());
     for (const std::string_view ending : {kKeyScale, kValueScale}) {
@@ -89,8 +91,8 @@ FolderCalibration::FolderCalibration(FolderJob& job, PlannedFiles& planned, cons
   const std::filesystem::path output = named_folder(recipe.output);
   if (!recipe.dry_run) {
     const std::size_t bytes = workload.output_bytes + workload.rounded_bytes;
-    require_disk_space(std::array{
-        DiskNeed{output, bytes - std::min(workload.rounded_bytes, WorkFolder::bytes_kept_for(output))}});
+    require_disk_space(std::array{DiskNeed{
+        output, bytes - std::min(workload.rounded_bytes, WorkFolder::bytes_kept_for(output))}});
   }
   planned.work = std::make_shared<WorkFolder>(
       output,
@@ -144,7 +146,8 @@ void FolderCalibration::set_cache_scales() {
   for (const auto& [layer, range] : ranges)
     widest = {std::max(widest.keys, range.keys), std::max(widest.values, range.values)};
   if (widest.keys == 0 || widest.values == 0)
-    job_.config.model_type().refuse(ErrorCode::Unsupported, "it has no cache; leave out --kv-cache");
+    job_.config.model_type().refuse(ErrorCode::Unsupported,
+                                    "it has no cache; leave out --kv-cache");
   for (StoredTensor& tensor : job_.file.tensors) {
     const bool is_keys = tensor.name.ends_with(kKeyScale);
     if (!is_keys && !tensor.name.ends_with(kValueScale)) continue;

@@ -25,8 +25,8 @@ Arrays arrays_of(const FolderJob& job, std::size_t tensor,
   const Shape& shape = source.meta.shape();
   Arrays arrays;
   const auto add = [&](Array array, std::string_view ending, Shape sizes, DType dtype) {
-    arrays[array] = {source.name + std::string(ending),
-                     TensorMeta::from_shape(std::move(sizes), dtype), {}};
+    arrays[array] = {
+        source.name + std::string(ending), TensorMeta::from_shape(std::move(sizes), dtype), {}};
   };
   if (!scheme) {
     add(Array::Codes, "", shape, source.meta.dtype());
@@ -155,6 +155,7 @@ std::string lay_out_folder(const FolderJob& job, const std::map<std::size_t, flo
     for (const std::size_t i : unit.tensors) schemes[i] = unit.scheme;
   }
   std::vector<Arrays> tensors;
+  tensors.reserve(schemes.size());
   for (std::size_t i = 0; i < schemes.size(); ++i) tensors.push_back(arrays_of(job, i, schemes[i]));
   SafetensorsMetadata metadata = job.file.metadata;
   metadata["format"] = "pt";
@@ -186,7 +187,8 @@ std::string lay_out_folder(const FolderJob& job, const std::map<std::size_t, flo
       ParamWriter writer = {offsets, tensor.source->meta.shape(), tensors[i].at(Array::Scales).meta,
                             rows_per_scale};
       if (largest_inputs.contains(i))
-        writer.input_divisor = ScaleChooser({DType::NVFP4}, largest_inputs.at(i)).blank(0).scale_divisor;
+        writer.input_divisor =
+            ScaleChooser({DType::NVFP4}, largest_inputs.at(i)).blank(0).scale_divisor;
       tensor.scales->write = std::move(writer);
       tensor.scales->rows_together = schemes[i]->has_zero_points() ? kCodesPerWord : rows_per_scale;
       tensor.scales->excess_codes = schemes[i]->packs_words();
@@ -195,8 +197,8 @@ std::string lay_out_folder(const FolderJob& job, const std::map<std::size_t, flo
   }
   if (shards == 1) return {};
   return fmt::format(
-      "{{\n  \"metadata\": {{\"total_size\": {}}},\n  \"weight_map\": {{\n    {}\n  }}\n}}\n", total,
-      fmt::join(index, ",\n    "));
+      "{{\n  \"metadata\": {{\"total_size\": {}}},\n  \"weight_map\": {{\n    {}\n  }}\n}}\n",
+      total, fmt::join(index, ",\n    "));
 }
 
 }  // namespace bitlathe

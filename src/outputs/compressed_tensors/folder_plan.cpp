@@ -36,7 +36,8 @@ int width_of(const std::optional<FolderScheme>& scheme) {
 
 /// transformers decodes experts as it loads them, by code that knows only these.
 bool loads_as_experts(const FolderScheme& scheme) {
-  if (scheme.weights.dtype == DType::Fp8E4M3) return scheme.inputs != FolderScheme::Inputs::Fp8Groups;
+  if (scheme.weights.dtype == DType::Fp8E4M3)
+    return scheme.inputs != FolderScheme::Inputs::Fp8Groups;
   return scheme.is_packed() && !scheme.has_zero_points() && scheme.weights.dtype != DType::NVFP4;
 }
 
@@ -50,7 +51,8 @@ FolderJob::FolderJob(const Recipe& settings, TensorFile opened, const FolderSche
   config.require_quantizable();
   refuse_foreign_codes(file);
   const auto needs_splitting = [&](const StoredTensor& tensor) {
-    const Overrides::Rule* rule = is_expert_stack(tensor) ? recipe.overrides.find(tensor.name) : nullptr;
+    const Overrides::Rule* rule =
+        is_expert_stack(tensor) ? recipe.overrides.find(tensor.name) : nullptr;
     return is_expert_stack(tensor) && (rule == nullptr || !means_keep(rule->scheme));
   };
   if (std::ranges::any_of(file.tensors, needs_splitting))
@@ -100,9 +102,14 @@ void FolderJob::find_units(const FolderScheme& usual) {
       continue;
     }
     const FolderModule& module = *modules[i];
-    const Overrides::Rule* rule = recipe.overrides.find(matrices.emplace_back(file.tensors[i].name));
+    const Overrides::Rule* rule =
+        recipe.overrides.find(matrices.emplace_back(file.tensors[i].name));
     const std::optional<FolderScheme> wanted =
-        rule != nullptr ? FolderScheme::parse(rule->scheme, find_folder_scheme(rule->scheme) != nullptr ? std::nullopt : recipe.granularity) : usual;
+        rule != nullptr
+            ? FolderScheme::parse(rule->scheme, find_folder_scheme(rule->scheme) != nullptr
+                                                    ? std::nullopt
+                                                    : recipe.granularity)
+            : usual;
     if (!module.tower.empty() || module.kind == ModuleKind::Sensitive ||
         (module.kind == ModuleKind::OutsideLayers && may_be_tied(module.name) &&
          config.may_tie_embeddings())) {
@@ -110,9 +117,10 @@ void FolderJob::find_units(const FolderScheme& usual) {
       continue;
     }
     if (rule == nullptr && !is_quantized_by_default(module.kind)) continue;
-    const std::string key = module.kind == ModuleKind::Expert                 ? "experts"
-                            : is_one_unit && module.kind == ModuleKind::Linear ? "layers"
-                                                                              : fused_module(module.name);
+    const std::string key = module.kind == ModuleKind::Expert ? "experts"
+                            : is_one_unit && module.kind == ModuleKind::Linear
+                                ? "layers"
+                                : fused_module(module.name);
     const auto [entry, is_new] = unit_of.try_emplace(key, units.size());
     SchemeUnit& unit = is_new ? units.emplace_back() : units[entry->second];
     unit.tensors.push_back(i);
@@ -142,7 +150,8 @@ void FolderJob::find_units(const FolderScheme& usual) {
         return unit.scheme && unit.scheme->packs_words() &&
                !suits_kernels(unit.scheme->weights.granularity);
       }))
-    warnings.emplace_back("vLLM takes only groups of 32, 64 or 128, so it will not run this folder");
+    warnings.emplace_back(
+        "vLLM takes only groups of 32, 64 or 128, so it will not run this folder");
 }
 
 void FolderJob::assign(SchemeUnit& unit, const std::optional<FolderScheme>& wanted) const {
@@ -160,7 +169,8 @@ void FolderJob::assign(SchemeUnit& unit, const std::optional<FolderScheme>& want
   }
   FolderScheme& scheme = *unit.scheme;
   Granularity& granularity = scheme.weights.granularity;
-  const std::size_t group = granularity.kind == Granularity::Kind::Group ? granularity.group_size : 1;
+  const std::size_t group =
+      granularity.kind == Granularity::Kind::Group ? granularity.group_size : 1;
   if (scheme.inputs == FolderScheme::Inputs::Fp8Groups) {
     // No block may cross from one joined matrix to the next.
     if (length % group != 0 || (unit.tensors.size() > 1 && count % group != 0)) {
@@ -198,9 +208,10 @@ void FolderJob::require_loadable() const {
   });
   for (const SchemeUnit& unit : units) {
     if (unit.scheme && unit.scheme->is_packed() && config.limits().needs_weights) {
-      refuse(fmt::format("transformers cannot load it in {}, or in any packed scheme; fp8_dynamic, "
-                         "fp8_e4m3 and w8a8 work",
-                         unit.scheme->name()));
+      refuse(
+          fmt::format("transformers cannot load it in {}, or in any packed scheme; fp8_dynamic, "
+                      "fp8_e4m3 and w8a8 work",
+                      unit.scheme->name()));
     }
     if (modules[unit.tensors.front()]->kind != ModuleKind::Expert) continue;
     if (unit.scheme ? loads_as_experts(*unit.scheme) : is_all_fp8) continue;
@@ -216,8 +227,9 @@ Plan FolderJob::plan() const {
   for (std::size_t i = 0; i < modules.size(); ++i) {
     const StoredTensor& source = file.tensors[i];
     const DType dtype = source.meta.dtype();
-    plan.tensors.push_back({&source, dtype, dtype,
-                            std::string(modules[i] ? why_in_float(*modules[i]) : "not a weight matrix")});
+    plan.tensors.push_back(
+        {&source, dtype, dtype,
+         std::string(modules[i] ? why_in_float(*modules[i]) : "not a weight matrix")});
     // Such as attention masks, which hold infinity.
     plan.tensors.back().unchecked = !module_of_weight(source.name) && !is_expert_stack(source);
   }
@@ -233,6 +245,10 @@ Plan FolderJob::plan() const {
                            ? ", per block"
                            : ", per " + unit.scheme->weights.granularity.name();
     }
+  }
+  if (needs_bf16()) {
+    plan.warnings.emplace_back(
+        "config.json now asks for bfloat16, as transformers runs FP4 weights in no other type");
   }
   std::size_t in_layers = 0;
   std::size_t in_float = 0;
@@ -250,6 +266,13 @@ Plan FolderJob::plan() const {
   return plan;
 }
 
+bool FolderJob::needs_bf16() const {
+  return config.loaded_type(DType::F32) != DType::BF16 &&
+         std::ranges::any_of(units, [](const SchemeUnit& unit) {
+           return unit.scheme && unit.scheme->is_packed() && !unit.scheme->packs_words();
+         });
+}
+
 std::string FolderJob::config_text() const {
   std::vector<std::optional<FolderModule>> decided = modules;
   for (const SchemeUnit& unit : units) {
@@ -262,7 +285,8 @@ std::string FolderJob::config_text() const {
     if (is_expert_stack(file.tensors[i])) listed.push_back({name, ModuleKind::Expert});
   }
   return config.with_quantization(
-      describe_quantization(listed, config.model_type().text(), recipe.scales_kv_cache));
+      describe_quantization(listed, config.model_type().text(), recipe.scales_kv_cache),
+      needs_bf16() ? "bfloat16" : "");
 }
 
 }  // namespace bitlathe

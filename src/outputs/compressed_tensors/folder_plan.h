@@ -48,6 +48,7 @@ struct FolderJob {
   void find_modules();
   void find_units(const FolderScheme& usual);
   void require_loadable() const;
+  [[nodiscard]] bool needs_bf16() const;
 };
 
 }  // namespace bitlathe

@@ -21,7 +21,7 @@ namespace {
 constexpr std::string_view kMeasuredScheme = "w4a16,group:32";
 // Experts can be neither float nor have zero points, so they take the first of these alone.
 constexpr std::string_view kSizeSchemes[] = {
-    "w4a16", "w4a16,group:64", "w4a16,group:32", "w8a16,channel", "w8a16",
+    "w4a16",      "w4a16,group:64",      "w4a16,group:32",      "w8a16,channel", "w8a16",
     "w4a16_asym", "w4a16_asym,group:64", "w4a16_asym,group:32", "keep"};
 constexpr std::size_t kExpertSchemes = 5;
 constexpr std::size_t kSampledRows = 16;
@@ -115,7 +115,8 @@ std::size_t folder_bytes(const FolderJob& job) {
 
 void fit_folder_to_size(FolderJob& job, const CheckpointTrace& trace,
                         const Calibration& calibration) {
-  const std::map<std::size_t, double> sensitivities = measure_sensitivities(job, trace, calibration);
+  const std::map<std::size_t, double> sensitivities =
+      measure_sensitivities(job, trace, calibration);
   std::vector<UnitChoices> choices(job.units.size());
   parallel_for(calibration.model->context(), choices.size(), 1, [&](std::size_t i, std::size_t) {
     choices[i] = choices_for(job, job.units[i], sensitivities);

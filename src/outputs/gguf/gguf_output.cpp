@@ -202,8 +202,9 @@ void GgufOutput::run_calibration(Draft& draft, const Context& context) const {
   // A dry run must leave the output's folder, and any work of an interrupted run there, alone.
   draft.planned.work = std::make_shared<WorkFolder>(
       recipe_.output,
-      work_fingerprint(model_sum, source, wanted,
-                       work_settings(recipe_, any_target ? any_target->candidates() : Candidates())),
+      work_fingerprint(
+          model_sum, source, wanted,
+          work_settings(recipe_, any_target ? any_target->candidates() : Candidates())),
       recipe_.dry_run ? WorkFolder::Use::Throwaway : WorkFolder::Use::Own);
   const auto calibration = std::make_shared<const Calibration>(
       start_calibration(model, wanted, &source, workload_of(draft), draft.planned.work, context));

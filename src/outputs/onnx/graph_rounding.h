@@ -6,10 +6,12 @@
 #include <set>
 
 #include "calibrate/onnx/observe.h"
-#include "diagnosis/onnx/guard.h"
 #include "models/onnx/rewrite.h"
 
 namespace bitlathe::onnx {
+
+/// A signal-to-noise ratio of 20 dB.
+inline constexpr double kUsualErrorLimit = 0.1;
 
 struct GraphRecipe {
   std::string scheme;

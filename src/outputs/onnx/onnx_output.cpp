@@ -4,7 +4,9 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
+#include "calibrate/onnx/sessions.h"
 #include "core/fail.h"
 #include "core/parallel.h"
 #include "core/text.h"
@@ -12,17 +14,13 @@
 #include "files/io/input_file.h"
 #include "models/onnx/open_graph.h"
 #include "models/onnx/prepare.h"
+#include "outputs/onnx/graph_trials.h"
 #include "report/fields.h"
 #include "rounding/blas.h"
 #include "tensor/default_granularity.h"
 
 namespace bitlathe::onnx {
 namespace {
-
-/// A signal-to-noise ratio of 20 dB.
-constexpr double kUsualErrorLimit = 0.1;
-/// Locating the loss takes dozens of trials, and a few samples rank the layers well enough.
-constexpr std::size_t kLocatingSamples = 8;
 
 GraphRecipe graph_recipe(const Recipe& recipe) {
   const auto require = [](bool condition, std::string_view otherwise) {
@@ -114,40 +112,57 @@ Observations observe_inputs(const GraphPlan& plan, const Context& context) {
   return observed(plan.source, std::move(wanted), context);
 }
 
-double output_error(const GraphPlan& plan, const Variant& variant, std::size_t most_samples,
-                    const Context& context) {
-  const Model model = plan.variants.build(plan.source.model, plan.placement, variant);
-  return plan.source.held_out.measure(Session(image_of(model), context), most_samples).worst();
-}
-
-Field method_field(const GraphRecipe& recipe, const Variant& variant) {
-  if (recipe.form != Form::Static) return {"range_method", "", {}};
-  return text_field("range_method", "range method", recipe.methods[variant.method].name());
-}
-
-using ErrorOf = std::function<double(const Variant&)>;
-
-/// The variant with the least error, and the trials that found it.
-std::pair<Variant, Table> best_variant(const GraphPlan& plan, const ErrorOf& error_of,
-                                       const Context& context) {
-  const Form form = plan.recipe.form;
-  const bool has_choice = plan.source.calibration && form != Form::Half;
-  Table trials{"trials", has_choice ? "Tried, with every node quantized" : "", {}};
-  Variant best = plan.chosen;
-  if (!plan.source.held_out.can_measure()) return {best, trials};
-  const auto consider = [&](const Variant& variant) {
-    if (error_of(variant) < error_of(best)) best = variant;
-    trials.rows.push_back({method_field(plan.recipe, variant),
-                           {"error_feedback", "error feedback", variant.feedback},
-                           {"output_error", "output error", error_of(variant), Unit::Share}});
+/// Gives a warning if preparing the model changed its results. Throws if raising its opset did.
+std::vector<std::string> prepare_and_check(Model& model, std::int64_t opset,
+                                           const HeldOut& held_out, const Context& context) {
+  // Beyond this, one more session may not fit in memory.
+  constexpr std::size_t kAlwaysChecked = std::size_t{1} << 30;
+  const double tolerance = model.original_type == DType::F16 ? 0.05 : 0.005;
+  const auto error = [&] {
+    return held_out.measure(held_out.final(), seeded_session(model, context), 1).worst();
   };
-  const std::size_t methods = form == Form::Static ? plan.recipe.methods.size() : 1;
-  for (std::size_t method = 0; method < methods; ++method) {
-    consider({method, plan.variants.can_feed_back});
-    report_progress(context, {"choosing ranges", method + 1, methods});
+  if (held_out.can_measure() && model.original_opset < opset && error() > tolerance) {
+    fail(ErrorCode::Unsupported,
+         "raising the opset of {} from {} to {} changes its results by {:.3g}%; export it again at "
+         "that opset",
+         model.files[0].string(), model.original_opset, opset, 100 * error());
   }
-  if (plan.variants.can_feed_back) consider({best.method, false});
-  return {best, trials};
+  prepare(model, context);
+  if (!held_out.can_measure() || total_size(model.files) > kAlwaysChecked || error() <= tolerance)
+    return {};
+  return {fmt::format(
+      "the model's results change by {:.3g}% with the order of its float operations alone, "
+      "so the errors here are not all from quantizing",
+      100 * error())};
+}
+
+void report_loss(const GraphPlan& plan, const WrittenGraph& written, const Recipe& recipe,
+                 const Context& context, Report& report) {
+  const HeldOut& held_out = plan.source.held_out;
+  const double limit = plan.recipe.error_limit;
+  if (plan.original_score) {
+    append(report.summary,
+           {{"original_metric", "metric before", *plan.original_score},
+            {"quantized_metric", "metric after", score_of(written.model, recipe, context)}});
+  }
+  if (!held_out.can_measure()) return;
+  const OutputErrors errors =
+      held_out.measure(held_out.final(), seeded_session(written.model, written.session, context));
+  report.tables.push_back(errors.table());
+  report.summary.push_back({"output_error", "output error", errors.worst(), Unit::Share});
+  // A made-up input gives no verdict.
+  if (has_real_samples(recipe)) {
+    std::ranges::copy(
+        errors.warnings(recipe.metric || std::isinf(limit) ? kUsualErrorLimit : limit),
+        std::back_inserter(report.warnings));
+    if (errors.worst() > limit && !recipe.metric) {
+      report.warnings.push_back(
+          fmt::format("the output error of {:.3g}% is over the limit of {:g}%",
+                      100 * errors.worst(), 100 * limit));
+    }
+  }
+  report_speed(plan.source.original, written.session, held_out.final().samples[0], errors.outputs(),
+               report);
 }
 
 void locate_loss(const GraphPlan& plan, std::span<const NodeOutcome> nodes, const Context& context,
@@ -163,7 +178,7 @@ void locate_loss(const GraphPlan& plan, std::span<const NodeOutcome> nodes, cons
   const ErrorWithout error_without = [&](const std::set<std::string>& in_float) {
     Variant variant = plan.chosen;
     variant.in_float.insert(in_float.begin(), in_float.end());
-    return output_error(plan, variant, kLocatingSamples, context);
+    return output_error(plan, variant, plan.source.held_out.final(), context, kRankingSamples);
   };
   diagnose(nodes, inputs, plan.source.held_out.can_measure() ? error_without : nullptr,
            plan.culprits.empty() ? Advice::Overrides : Advice::ErrorLimit, context, report);
@@ -174,8 +189,8 @@ void locate_loss(const GraphPlan& plan, std::span<const NodeOutcome> nodes, cons
 OnnxOutput::OnnxOutput(const Recipe& recipe) : recipe_(recipe), graph_(graph_recipe(recipe)) {}
 
 OpenedGraph OnnxOutput::open(const Context& context) const {
-  Model model =
-      open_model(recipe_.input, {graph_.form == Form::Blocks ? kInt4Opset : kInt8Opset}, context);
+  const std::int64_t opset = graph_.form == Form::Blocks ? kInt4Opset : kInt8Opset;
+  Model model = open_model(recipe_.input, {opset}, context);
   if (const std::string op = quantized_op(model); !op.empty()) {
     fail(ErrorCode::Unsupported,
          "{} is already quantized, as its {} nodes show; start from the float model", recipe_.input,
@@ -194,9 +209,9 @@ OpenedGraph OnnxOutput::open(const Context& context) const {
   Session original = open_original(model, context);
   HeldOut held_out(model, original, validation ? &*validation : nullptr,
                    calibration ? &*calibration : nullptr, context);
-  prepare(model, context);
-  return {std::move(model), std::move(files), std::move(original), std::move(calibration),
-          std::move(held_out)};
+  std::vector<std::string> warnings = prepare_and_check(model, opset, held_out, context);
+  return {std::move(model),       std::move(files),    std::move(original),
+          std::move(calibration), std::move(held_out), std::move(warnings)};
 }
 
 GraphPlan OnnxOutput::plan(OpenedGraph opened) const {
@@ -209,10 +224,11 @@ GraphPlan OnnxOutput::plan(OpenedGraph opened) const {
   }
   if (names.size() == placement.steps.size()) {
     fail(ErrorCode::Unsupported,
-         "{} has nothing to quantize: no Conv, Gemm, MatMul or Gather has constant f32 weights",
+         "{} has nothing to quantize: no convolution, product, recurrent layer or Gather has "
+         "constant float weights",
          recipe_.input);
   }
-  std::vector<std::string> warnings = opened.held_out.warnings();
+  std::vector<std::string> warnings = opened.warnings;
   std::ranges::copy(recipe_.overrides.warn_of_unused(names), std::back_inserter(warnings));
   return {std::move(opened), graph_, std::move(placement), std::move(warnings)};
 }
@@ -241,30 +257,12 @@ GraphPlan OnnxOutput::calibrate(GraphPlan plan, const Context& context) const {
     plan.warnings.push_back(
         fmt::format("calibration skipped {} values that were NaN or infinite", skipped));
   }
-  if (!has_real_samples(recipe_)) return plan;
-
-  std::map<Variant, double> measured;
-  const ErrorOf error_of = [&](const Variant& variant) {
-    const auto [entry, is_new] = measured.try_emplace(variant);
-    if (is_new && plan.source.held_out.can_measure())
-      entry->second = output_error(plan, variant, SIZE_MAX, context);
-    return entry->second;
+  if (has_real_samples(recipe_)) choose_variant(plan, context);
+  if (has_real_samples(recipe_) || recipe_.metric) spare_culprits(plan, recipe_, context);
+  const auto is_quantized = [&](const Step& step) {
+    return step.layer && step.form != Form::Float && !plan.culprits.contains(step.node);
   };
-  std::tie(plan.chosen, plan.trials) = best_variant(plan, error_of, context);
-  if (error_of(plan.chosen) <= graph_.error_limit) return plan;
-
-  report_notice(context, fmt::format("the output error is {:.2f}%, over the limit of {:g}%: "
-                                     "looking for the nodes that cause it",
-                                     100 * error_of(plan.chosen), 100 * graph_.error_limit));
-  Names nodes;
-  for (const Step& step : plan.placement.steps) {
-    if (step.form != Form::Float && !step.passes_codes) nodes.push_back(step.node);
-  }
-  plan.culprits = find_culprits(nodes, graph_.error_limit, [&](const auto& in_float) {
-    return error_of({plan.chosen.method, plan.chosen.feedback, in_float});
-  });
-  for (const Culprit& culprit : plan.culprits) plan.chosen.in_float.insert(culprit.node);
-  if (!nodes.empty() && plan.culprits.size() == nodes.size()) {
+  if (!plan.culprits.empty() && std::ranges::none_of(plan.placement.steps, is_quantized)) {
     plan.warnings.emplace_back(
         "every node stayed in float to meet the error limit; a higher --max-error would allow "
         "some");
@@ -287,21 +285,23 @@ Report report_on(const GraphPlan& plan, const WrittenGraph& written, const Recip
   const HeldOut& held_out = plan.source.held_out;
   const double limit = plan.recipe.error_limit;
   const bool is_real = has_real_samples(recipe);
-  Report report = {.command = "quantize",
-                   .summary = {text_field("input", "input", recipe.input),
-                               text_field("output", recipe.dry_run ? "would write" : "output",
-                                          recipe.output.string()),
-                               text_field("scheme", "", plan.recipe.scheme),
-                               text_field("form", "scheme", form_name(plan.recipe.form)),
-                               {"dry_run", "", recipe.dry_run}},
-                   .warnings = plan.warnings};
-  if (plan.trials) report.tables.push_back(*plan.trials);
-  append(report.summary,
-         written_sizes(total_size(plan.source.model.files), written.writer->bytes()));
   const std::vector<NodeOutcome> nodes =
       node_outcomes(plan.source.model, plan.placement,
                     plan.variants.weights[plan.chosen.feedback ? 1 : 0], plan.culprits, context);
-  report_nodes(nodes, plan.recipe.form, recipe.dry_run, report);
+  Report report = {
+      .command = "quantize",
+      .summary = {text_field("input", "input", recipe.input),
+                  text_field("output", recipe.dry_run ? "would write" : "output",
+                             recipe.output.string()),
+                  text_field("scheme", "", plan.recipe.scheme),
+                  text_field("form", "scheme", form_name(prevailing_form(nodes, plan.recipe.form))),
+                  {"dry_run", "", recipe.dry_run}},
+      .warnings = plan.warnings};
+  std::ranges::copy(held_out.warnings(), std::back_inserter(report.warnings));
+  if (plan.trials) report.tables.push_back(*plan.trials);
+  append(report.summary,
+         written_sizes(total_size(plan.source.model.files), written.writer->bytes()));
+  report_nodes(nodes, plan.recipe.form, plan.source.model.original_type, recipe.dry_run, report);
   if (recipe.calibration)
     report.summary.push_back(
         text_field("calibration", "calibrated on", recipe.calibration->data.front()));
@@ -311,21 +311,12 @@ Report report_on(const GraphPlan& plan, const WrittenGraph& written, const Recip
            plan.chosen.feedback},
           count_field("calibration_samples", recipe.calibration ? "samples to calibrate" : "",
                       held_out.rest().size()),
+          count_field("choosing_samples", is_real ? "samples to choose" : "",
+                      held_out.choosing().samples.size()),
           count_field("held_out_samples", is_real ? "samples to measure" : "",
-                      is_real ? held_out.samples().size() : 0),
+                      is_real ? held_out.final().samples.size() : 0),
           {"error_limit", is_real ? "error limit" : "", limit, Unit::Share}});
-  if (held_out.can_measure()) {
-    const OutputErrors errors = held_out.measure(written.session);
-    report.tables.push_back(errors.table());
-    report.summary.push_back({"output_error", "output error", errors.worst(), Unit::Share});
-    if (errors.worst() > limit) {
-      report.warnings.push_back(
-          fmt::format("the output error of {:.3g}% is over the limit of {:g}%",
-                      100 * errors.worst(), 100 * limit));
-    }
-    report_speed(plan.source.original, written.session, held_out.samples()[0], errors.outputs(),
-                 report);
-  }
+  report_loss(plan, written, recipe, context, report);
   if (recipe.locates_loss) locate_loss(plan, nodes, context, report);
   return report;
 }

@@ -2,35 +2,11 @@
 
 #include <memory>
 
-#include "calibrate/onnx/held_out.h"
 #include "models/onnx/model_file.h"
-#include "outputs/onnx/graph_rounding.h"
+#include "outputs/onnx/graph_plan.h"
 #include "outputs/recipe.h"
 
 namespace bitlathe::onnx {
-
-struct OpenedGraph {
-  Model model;
-  /// With those of the samples.
-  std::vector<std::filesystem::path> files;
-  Session original;
-  std::optional<Samples> calibration;
-  HeldOut held_out;
-};
-
-struct GraphPlan {
-  OpenedGraph source;
-  GraphRecipe recipe;
-  Placement placement;
-  std::vector<std::string> warnings;
-
-  // From calibration.
-  std::map<std::string, CalibrationData> histograms = {};
-  Variants variants = {};
-  Variant chosen = {};
-  std::optional<Table> trials = {};
-  std::vector<Culprit> culprits = {};
-};
 
 /// A model for ONNX Runtime. commands/driver.h says what each step is for.
 class OnnxOutput {
