@@ -49,19 +49,26 @@ def download(repository: str, name: str) -> Path:
     return Path(hf_hub_download(repository, name))
 
 
-def mnist(options: Options) -> Case:
+def digits(options: Options) -> tuple[NDArray[Any], NDArray[Any]]:
+    """MNIST's test images, [10000, 1, 28, 28], and their labels."""
+
     def read(name: str, header: int) -> NDArray[Any]:
         data = gzip.decompress(options.data_file(f"mnist/{name}").read_bytes())
         return np.frombuffer(data, np.uint8, offset=header)
 
     images = (read("t10k-images-idx3-ubyte.gz", 16) / np.float32(255)).reshape(-1, 1, 28, 28)
+    return images, read("t10k-labels-idx1-ubyte.gz", 8)
+
+
+def mnist(options: Options) -> Case:
+    images, labels = digits(options)
     return Case(
         "mnist",
         options.data_file("mnist/mnist.onnx"),
         lambda count: {"Input3": images[:count]},
         lambda count: {"Input3": images[-count:]},
         9000,
-        read("t10k-labels-idx1-ubyte.gz", 8)[-9000:],
+        labels[-9000:],
     )
 
 

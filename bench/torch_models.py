@@ -1,119 +1,126 @@
-"""bitlathe.quantize(model) end to end, beside float PyTorch and its quantize_dynamic."""
+"""bitlathe.quantize(model) end to end, beside float PyTorch, its quantizers and ONNX Runtime's."""
 
 import copy
+import sys
+import time
+import warnings
 from collections.abc import Iterator, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import bitlathe
 import torch
 
+from bench import onnx_support
 from bench import torch_support as support
-from bench.support import THREADS, Options, best_seconds, print_table
+from bench.onnx import outputs
+from bench.support import CACHE, THREADS, Options, best_seconds, cached, call, print_table
+
+TORCHAO = "torchao==0.18.0"
+CALIBRATION_SAMPLES = 64
 
 
-def speed_row(label: str, calls: Mapping[str, Any], rounds: int) -> list[str]:
-    """The first call is the baseline. The rounds alternate, so that all share any drift."""
-    times = [[best_seconds(call, 2) for call in calls.values()] for _ in range(rounds)]
-    best = [min(column) for column in zip(*times, strict=True)]
-    return [label, *(f"{1e3 * each:.1f} ({best[0] / each:.2f}x)" for each in best)]
+def with_torchao(model: Any) -> Any:
+    """Its int8 for weights and activations. It is installed apart, as it changes transformers."""
+    folder = CACHE / TORCHAO
+    if not folder.exists():
+        call(sys.executable, "-m", "pip", "install", "--no-deps", "--target", folder, TORCHAO)
+    sys.path.append(str(folder))
+    from torchao import quantization
+
+    result = copy.deepcopy(model)
+    quantization.quantize_(result, quantization.Int8DynamicActivationInt8WeightConfig())
+    return result
 
 
-def quality_rows(models: Mapping[str, Any], batches: list[Any]) -> Iterator[list[str]]:
-    expected = None
-    for name, model in models.items():
-        logits = torch.cat([model(**batch).logits for batch in batches])
-        if expected is None:
-            expected = logits
-            continue
-        yield [
-            name,
-            f"{support.agreement(logits, expected):.1%} of {len(logits)}",
-            "{:.1%} of {}".format(*support.sure_agreement(logits, expected)),
-            f"{support.relative_error(logits, expected):.2%}",
-            f"{(logits - expected).abs().max():.3f}",
-        ]
+def runtime_logits(network: support.Network) -> Any:
+    """Of the most accurate result of onnxruntime.quantization, chosen on the inputs that judge."""
 
+    def export(path: Path) -> None:
+        names, sample = list(network.seen), support.take(network.seen, 2)
+        axes = {name: {0: "batch"} for name in names}
+        torch.onnx.export(
+            network.model,
+            (),
+            path,
+            kwargs=sample,
+            input_names=names,
+            dynamic_axes=axes,
+            dynamo=False,
+        )
 
-def print_quality(models: Mapping[str, Any], batches: list[Any]) -> None:
-    header = [
-        "model",
-        "same top-1",
-        "where float is over 50% sure",
-        "relative logit error",
-        "largest logit error",
-    ]
-    print_table(header, quality_rows(models, batches))
+    def arrays(inputs: support.Inputs, count: int) -> onnx_support.Arrays:
+        return {name: it[:count].contiguous().numpy() for name, it in inputs.items()}
 
-
-def print_size(model: Any, quantized: Any) -> None:
-    before, after = support.state_bytes(model), support.state_bytes(quantized)
-    report = quantized.quantization_report
-    print(
-        f"state_dict: {before / 1e6:.1f} MB to {after / 1e6:.1f} MB ({before / after:.2f}x); "
-        f"its quantized layers in memory: {report['float_bytes'] / report['bytes']:.2f}x smaller\n"
+    model = cached(f"{network.name}-exported.onnx", export)
+    seen, unseen = partial(arrays, network.seen), partial(arrays, network.unseen)
+    case = onnx_support.Case(network.name, model, seen, unseen, support.count(network.unseen))
+    methods = (
+        ("MinMax", "Percentile") if network.has_convolutions else ("MinMax-products", "dynamic")
     )
+    found = (torch.tensor(outputs(case, onnx_support.rival(case, "u8", it))) for it in methods)
+    return min(found, key=lambda it: support.relative_error(it, network.expected))
 
 
-def run_distilbert(options: Options) -> None:
-    model, tokenizer = support.distilbert()
+def quality_rows(network: support.Network, models: Mapping[str, Any]) -> Iterator[list[str]]:
+    def row(name: str, logits: Any, smaller: str) -> list[str]:
+        error = support.relative_error(logits, network.expected)
+        return [name, f"{error:.2%}", f"{support.agreement(logits, network.expected):.1%}", smaller]
+
+    for name, model in models.items():
+        report = getattr(model, "quantization_report", None)
+        smaller = report and support.state_bytes(network.model) / support.state_bytes(model)
+        yield row(name, support.logits(model, network.unseen), f"{smaller:.2f}x" if smaller else "")
+    yield row("ONNX Runtime", runtime_logits(network), "")
+
+
+def speed_row(network: support.Network, models: Mapping[str, Any], batch: int) -> list[str]:
+    """The first model is the baseline. The rounds alternate, so that all share any drift."""
+    calls = [partial(model, **support.take(network.timed, batch)) for model in models.values()]
+    times = [[best_seconds(it, 1) for it in calls] for _ in range(8 if batch == 1 else 3)]
+    best = [min(column) for column in zip(*times, strict=True)]
+    return [str(batch), *(f"{1e3 * each:.1f} ({best[0] / each:.2f}x)" for each in best)]
+
+
+def compare(network: support.Network, options: Options) -> None:
+    model = network.model
     models = {
-        "float": model,
         "quantize_dynamic": torch.ao.quantization.quantize_dynamic(model, {torch.nn.Linear}),
+        "torchao": with_torchao(model),
         "bitlathe": bitlathe.quantize(model),
     }
-    texts = support.reviews(256)
-    tokens = tokenizer(" ".join(texts[:32]), return_tensors="pt").input_ids
-
-    def row(threads: int, batch: int, length: int) -> list[str]:
-        torch.set_num_threads(threads)
-        ids = tokens[:, :length].repeat(batch, 1)
-        calls = {name: partial(each, ids) for name, each in models.items()}
-        return speed_row(f"{batch} x {length} tokens, {threads} threads", calls, 4 // min(batch, 2))
-
-    if options.wants("distilbert speed"):
-        cases = [(1, 1, 128), (THREADS, 1, 16), (THREADS, 1, 128), (THREADS, 8, 128)]
-        print_table(["DistilBERT, ms", *models], (row(*case) for case in cases))
-    if options.wants("distilbert quality"):
-        batches = [texts[start : start + 8] for start in range(0, len(texts), 8)]
-        print_quality(models, [tokenizer(it, padding=True, return_tensors="pt") for it in batches])
-        print_size(model, models["bitlathe"])
-
-
-def run_resnet(options: Options) -> None:
-    model = support.resnet()
-    quantized = bitlathe.quantize(model)
-    last = copy.deepcopy(model).to(memory_format=torch.channels_last)
-
-    def row(threads: int, batch: int) -> list[str]:
-        torch.set_num_threads(threads)
-        images = support.crops(batch)
-        images_last = images.contiguous(memory_format=torch.channels_last)
-        calls = {
-            "float": partial(model, images),
-            "float, channels last": partial(last, images_last),
-            "bitlathe": partial(quantized, images),
-            "bitlathe, channels last": partial(quantized, images_last),
-        }
-        return speed_row(f"batch of {batch}, {threads} threads", calls, 4 // min(batch, 2))
-
-    if options.wants("resnet speed"):
-        header = ["float", "float, channels last", "bitlathe", "bitlathe, channels last"]
-        cases = [(1, 1), (THREADS, 1), (THREADS, 8)]
-        print_table(["ResNet-50, ms", *header], (row(*case) for case in cases))
-    if options.wants("resnet quality"):
-        models = {
-            "float": model,
-            "bitlathe": quantized,
-            "bitlathe, int8 activations": bitlathe.quantize(model, activations="int8"),
-        }
-        print_quality(models, [{"pixel_values": it} for it in support.crops(64).split(4)])
-        print_size(model, quantized)
+    limits = {"calibrated": None} | ({"max_error=0.02": 0.02} if network.has_convolutions else {})
+    for name, limit in limits.items():
+        start = time.perf_counter()
+        models[name] = bitlathe.quantize(model, calibration=network.seen, max_error=limit)
+        report = models[name].quantization_report
+        spared = sum("max_error" in reason for reason in report["skipped"].values())
+        print(
+            f"{network.name}, {name}: {time.perf_counter() - start:.0f} s, reports an error of "
+            f"{report['error']:.2%}, and keeps {spared} layers in float\n"
+        )
+    if options.wants(f"{network.name} quality"):
+        header = [network.name, "relative logit error", "same top-1", "smaller"]
+        print_table(header, quality_rows(network, models))
+    if options.wants(f"{network.name} speed"):
+        timed = {"float": model, **models}
+        # Without VNNI it is so slow that more runs would take many minutes.
+        alone = partial(timed.pop("torchao"), **support.take(network.timed, 1))
+        print(f"torchao takes {1e3 * best_seconds(alone, 2):.0f} ms for a batch of 1\n")
+        header = [f"{network.name}, ms for a batch of", *timed]
+        print_table(header, (speed_row(network, timed, batch) for batch in (1, 8)))
+    # Compiling takes minutes for each shape.
+    if options.wants(f"{network.name} compiled") and not network.has_convolutions:
+        timed = {"float": model, "calibrated": models["calibrated"]}
+        timed["torchao, compiled"] = torch.compile(models["torchao"], dynamic=False)
+        print_table(["ms for a batch of", *timed], [speed_row(network, timed, 8)])
 
 
 def run(options: Options) -> None:
-    with torch.inference_mode():
-        if options.wants("distilbert speed") or options.wants("distilbert quality"):
-            run_distilbert(options)
-        if options.wants("resnet speed") or options.wants("resnet quality"):
-            run_resnet(options)
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(THREADS)
+    for name, make in support.NETWORKS.items():
+        if any(options.wants(f"{name} {row}") for row in ("quality", "speed", "compiled")):
+            with torch.no_grad():
+                compare(make(CALIBRATION_SAMPLES), options)
