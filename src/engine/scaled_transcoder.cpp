@@ -17,11 +17,7 @@ constexpr std::size_t kLongestUnit = 4 * Strips::kValues;
 std::size_t find_extremes(const StoredTensor& tensor, const ScaleLayout& layout, const Strip& strip,
                           std::span<const float> values, Extremes& extremes) {
   require_encodable(tensor, strip.first, values, codec_of(DType::F32));
-  const Tile tile = {strip.first, strip.count};
-  const auto [first, end] = layout.scales_of(tile);
-  extremes.reset(end - first);
-  widen_ranges(layout, tile, values.data(), extremes, first);
-  return first;
+  return find_tile_ranges(layout, {strip.first, strip.count}, values.data(), extremes);
 }
 
 }  // namespace

@@ -60,8 +60,7 @@ void round_in_place(const ScaleRule& rule, std::span<float> rows, std::size_t co
   const ScaleLayout layout({rows.size() / columns, columns}, rule.scheme.granularity);
   const Tile tile = {0, rows.size()};
   Extremes extremes;
-  extremes.reset(layout.scale_count());
-  widen_ranges(layout, tile, rows.data(), extremes, 0);
+  find_tile_ranges(layout, tile, rows.data(), extremes);
   std::vector<Range> ranges;
   if (!extremes.read(ranges)) return;
   const QuantizationParams params = rule.choose(ranges, ranges.size() * columns / rows.size());

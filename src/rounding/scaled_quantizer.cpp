@@ -89,8 +89,7 @@ QuantizationParams search_scales(const ScaleRule& rule, const ColumnCosts& costs
   const ScaleLayout layout({rows.size() / columns, columns}, rule.scheme.granularity);
   const Tile tile = {0, rows.size()};
   Extremes extremes;
-  extremes.reset(layout.scale_count());
-  widen_ranges(layout, tile, rows.data(), extremes, 0);
+  find_tile_ranges(layout, tile, rows.data(), extremes);
   std::vector<Range> ranges;
   extremes.read(ranges);
   const std::size_t group = rows.size() / ranges.size();

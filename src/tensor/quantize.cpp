@@ -42,9 +42,7 @@ class TileEncoder {
   /// For a tile that shares no scale with another.
   void choose_and_encode(Tile tile, const ScaleChooser& chooser, QuantizationParams& params) {
     const std::span<const float> values = reader_.values(tile);
-    const auto [first, end] = layout_.scales_of(tile);
-    extremes_.reset(end - first);
-    widen_ranges(layout_, tile, values.data(), extremes_, first);
+    const std::size_t first = find_tile_ranges(layout_, tile, values.data(), extremes_);
     if (!extremes_.read(ranges_)) refuse_values(tensor_, codec_.dtype);
     chooser.choose(ranges_, params, first);
     encode(tile, values, params);

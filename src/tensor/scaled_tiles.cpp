@@ -73,6 +73,14 @@ void widen_ranges(const ScaleLayout& layout, Tile tile, const float* values, Ext
   });
 }
 
+std::size_t find_tile_ranges(const ScaleLayout& layout, Tile tile, const float* values,
+                             Extremes& extremes) {
+  const auto [first, end] = layout.scales_of(tile);
+  extremes.reset(end - first);
+  widen_ranges(layout, tile, values, extremes, first);
+  return first;
+}
+
 std::size_t byte_offset(const Codec& codec, std::size_t row_length, std::size_t position) {
   if (codec.block_values == 1) return position * codec.block_bytes;
   return position / row_length * codec.row_bytes(row_length) +

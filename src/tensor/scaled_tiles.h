@@ -32,6 +32,9 @@ struct ScaleWindow {
 /// Widens the ranges that the tile's values belong to. `extremes` starts at scale `first`.
 void widen_ranges(const ScaleLayout& layout, Tile tile, const float* values, Extremes& extremes,
                   std::size_t first);
+/// Fills `extremes` with the ranges of this tile alone, and gives the scale that they start at.
+std::size_t find_tile_ranges(const ScaleLayout& layout, Tile tile, const float* values,
+                             Extremes& extremes);
 
 /// Where element `position` starts in a contiguous tensor with rows of `row_length`.
 std::size_t byte_offset(const Codec& codec, std::size_t row_length, std::size_t position);
