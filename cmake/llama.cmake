@@ -32,7 +32,7 @@ bitlathe_read_setting(ggml GGML_BUILD_COMMIT)
 
 file(GLOB module_sources CONFIGURE_DEPENDS src/runtimes/llama_module/*.cpp)
 add_library(bitlathe_llama MODULE src/runtimes/llama_module.cpp ${module_sources})
-bitlathe_link_llama(bitlathe_llama llama ggml ggml-base ggml-cpu)
+bitlathe_link_llama(bitlathe_llama llama ggml ggml-base)
 # Chat templates are run by llama.cpp's Jinja library. Its headers are installed only on request,
 # which llama_build_options.cmake makes.
 find_path(BITLATHE_JINJA_HEADERS llama-common/jinja/parser.h

@@ -3,14 +3,13 @@
 
 #include "commands/onnx/graph_commands.h"
 #include "core/fail.h"
+#include "runtimes/installation.h"
 
 namespace bitlathe::onnx {
 namespace {
 
 [[noreturn]] void fail_missing() {
-  fail(ErrorCode::Unsupported,
-       "this build of bitlathe leaves out ONNX; run the command that ./dev builds, or install "
-       "onnxruntime-cpp and onnx from conda-forge and configure with -DBITLATHE_WITH_ONNX=ON");
+  fail(ErrorCode::Unsupported, "this build of bitlathe leaves out ONNX; {}", kInstallAgain);
 }
 
 }  // namespace

@@ -13,4 +13,9 @@ LoadedSymbol load_symbol(const char* file, const char* symbol) {
   return {nullptr, failure != nullptr ? failure : file};
 }
 
+std::filesystem::path library_holding(const void* address) {
+  Dl_info found = {};
+  return ::dladdr(address, &found) != 0 ? found.dli_fname : "";
+}
+
 }  // namespace bitlathe

@@ -167,7 +167,7 @@ namespace {
 [[noreturn]] void fail_missing() {
   fail(ErrorCode::Unsupported,
        "this build of bitlathe has no LAPACK, which error feedback needs; install one and build "
-       "again, or build with ./dev");
+       "again, or build with pip or ./dev");
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include "core/fail.h"
 #include "core/shared_library.h"
 #include "files/io/hollow_file.h"
+#include "runtimes/installation.h"
 #include "runtimes/llama_module.h"
 
 namespace bitlathe {
@@ -15,14 +16,13 @@ const LlamaModule& open_llama_module() {
   const LoadedSymbol symbol = load_symbol(kLlamaModuleFile, kLlamaModuleSymbol);
   if (symbol.address == nullptr) {
     fail(ErrorCode::Unsupported,
-         "running a language model needs llama.cpp, which this bitlathe cannot load ({}); in its "
-         "source folder, ./dev build installs llama.cpp and builds both",
-         symbol.failure);
+         "running a language model needs llama.cpp, which this bitlathe cannot load ({}); {}",
+         symbol.failure, kInstallAgain);
   }
   const auto& adapter = *static_cast<const LlamaModule*>(symbol.address);
   if (adapter.version() != version()) {
-    fail(ErrorCode::Unsupported, "{} belongs to bitlathe {}, and this is {}; install both again",
-         kLlamaModuleFile, adapter.version(), version());
+    fail(ErrorCode::Unsupported, "{} belongs to bitlathe {}, and this is {}; {}", kLlamaModuleFile,
+         adapter.version(), version(), kInstallAgain);
   }
   return adapter;
 }

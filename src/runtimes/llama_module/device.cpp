@@ -9,7 +9,9 @@
 #include <vector>
 
 #include "core/fail.h"
+#include "core/shared_library.h"
 #include "core/text.h"
+#include "runtimes/installation.h"
 
 namespace bitlathe {
 namespace {
@@ -24,13 +26,28 @@ ggml_backend_dev_t remote_device(const std::string& address) {
     fail(ErrorCode::Unsupported,
          "this llama.cpp was built without its RPC back end; build it with -DGGML_RPC=ON");
   }
-  const auto add_server = reinterpret_cast<decltype(&ggml_backend_rpc_add_server)>(
-      ggml_backend_reg_get_proc_address(rpc, "ggml_backend_rpc_add_server"));
+  const auto add_server =
+      backend_function<decltype(&ggml_backend_rpc_add_server)>(rpc, "ggml_backend_rpc_add_server");
   ggml_backend_reg_t server = add_server(address.c_str());
   if (server == nullptr) {
     fail(ErrorCode::Io, "no device answers at {}; start llama.cpp's RPC server there", address);
   }
   return ggml_backend_reg_dev_get(server, 0);
+}
+
+/// A portable ggml has a library for each kind of CPU and GPU, and picks those that suit the
+/// machine. Left to itself it would look for them in the current folder, which may be a stranger's
+/// download.
+void load_backends() {
+  if (cpu_device() != nullptr) return;
+  const std::filesystem::path folder =
+      library_holding(reinterpret_cast<const void*>(&ggml_backend_load_all_from_path))
+          .parent_path();
+  ggml_backend_load_all_from_path(folder.c_str());
+  if (cpu_device() == nullptr) {
+    fail(ErrorCode::Unsupported, "{} has none of llama.cpp's libraries for this CPU; {}",
+         folder.string(), kInstallAgain);
+  }
 }
 
 }  // namespace
@@ -44,6 +61,7 @@ void start_llama() {
             first_error.assign(text, std::strcspn(text, "\n"));
         },
         nullptr);
+    load_backends();
     llama_backend_init();
   });
   first_error.clear();
@@ -71,8 +89,8 @@ ggml_backend_dev_t find_device(const std::string& name) {
   for (std::size_t i = 0; i < names.size(); ++i)
     names[i] = ggml_backend_dev_name(ggml_backend_dev_get(i));
   fail(ErrorCode::InvalidArgument,
-       "there is no device \"{}\"; choose auto, {} or rpc:HOST:PORT, or build llama.cpp with the "
-       "back end for your GPU",
+       "there is no device \"{}\"; choose auto, {} or rpc:HOST:PORT. A GPU needs its Vulkan "
+       "driver and pip's build of bitlathe, or a llama.cpp that was built for it",
        name, fmt::join(names, ", "));
 }
 

@@ -17,6 +17,13 @@ void start_llama();
 /// `name` is as LlamaModel::Options has it.
 ggml_backend_dev_t find_device(const std::string& name);
 ggml_backend_dev_t cpu_device();
+
+/// A back end may be a library that ggml loads, so its functions are reached by name.
+template <class Function>
+Function backend_function(ggml_backend_reg_t backend, const char* name) {
+  return reinterpret_cast<Function>(ggml_backend_reg_get_proc_address(backend, name));
+}
+
 [[noreturn]] void fail_to_allocate(ggml_backend_dev_t device, std::string_view what);
 
 /// For the descriptions of that many tensors, and not their values.

@@ -1,13 +1,13 @@
 #include "runtimes/llama_module/products.h"
 
 #include <ggml-backend.h>
-#include <ggml-cpu.h>
 
 #include <algorithm>
 #include <cstring>
 #include <utility>
 #include <vector>
 
+#include "codecs/floats.h"
 #include "core/sizes.h"
 #include "rounding/blas.h"
 
@@ -122,7 +122,7 @@ void rows_to_float(ggml_type type, const void* rows, std::span<float> out) {
     std::memcpy(out.data(), rows, out.size_bytes());
   } else if (type == GGML_TYPE_F16) {
     // Unlike the type's own function, this one uses the CPU's instructions.
-    ggml_cpu_fp16_to_fp32(static_cast<const ggml_fp16_t*>(rows), out.data(), count);
+    decode_f16(static_cast<const std::byte*>(rows), out);
   } else {
     ggml_get_type_traits(type)->to_float(rows, out.data(), count);
   }

@@ -1,7 +1,5 @@
 #include "runtimes/llama_module/worker.h"
 
-#include <ggml-cpu.h>
-
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -216,8 +214,10 @@ class DeviceWorker final : public LlamaWorker {
     if (device != cpu_device()) backends_.emplace_back(ggml_backend_dev_init(device, nullptr));
     backends_.emplace_back(ggml_backend_dev_init(cpu_device(), nullptr));
     if (!backends_.front()) fail_to_allocate(device, "its own start");
-    ggml_backend_cpu_set_n_threads(backends_.back().get(), threads);
-    ggml_backend_cpu_set_abort_callback(
+    ggml_backend_reg_t cpu = ggml_backend_dev_backend_reg(cpu_device());
+    backend_function<ggml_backend_set_n_threads_t>(cpu, "ggml_backend_set_n_threads")(
+        backends_.back().get(), threads);
+    backend_function<ggml_backend_set_abort_callback_t>(cpu, "ggml_backend_set_abort_callback")(
         backends_.back().get(),
         [](void* self) { return static_cast<DeviceWorker*>(self)->context_.cancelled(); }, this);
   }
