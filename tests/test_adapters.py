@@ -356,3 +356,15 @@ def test_where_an_adapter_does_not_apply(bitlathe, refusal, saved, adapter, tmp_
         assert "as --lora" in bitlathe.fails("quantize", adapter, "-o", tmp_path / "out.gguf")
         ignored = shutil.ignore_patterns("*.safetensors")
         shutil.copytree(saved("llama"), adapter, ignore=ignored, dirs_exist_ok=True)
+
+
+def test_a_head_that_is_tied_by_default_stays_apart(bitlathe, tmp_path):
+    case, adapter = FIRST["mistral3"], tmp_path / "adapter"
+    base = case.write(tmp_path / "base")
+    model = train(case.load(base), adapter, target_modules=["embed_tokens"])
+    for part in (lambda config: config, lambda config: config["text_config"]):
+        change_config(base, lambda config, part=part: part(config).pop("tie_word_embeddings", None))
+    bitlathe("quantize", base, "--lora", adapter, "-o", tmp_path / "out.gguf", "--scheme=f32")
+    with torch.no_grad():
+        expected = model(input_ids=torch.tensor([IDS])).logits[0].numpy()
+    assert relative_error(logits(tmp_path / "out.gguf", IDS), expected) < 2e-5

@@ -495,3 +495,11 @@ def test_a_model_that_is_rewritten_during_the_run_is_named(bitlathe, model, tmp_
 def test_flags_out_of_place_are_usage_errors(bitlathe, save, tmp_path, command, phrase):
     save(TEXT, "a.txt"), save(TEXT, "b.txt")
     assert phrase in bitlathe.fails(*command.split(), status=2, cwd=tmp_path)
+
+
+def test_a_list_of_turns_is_read_only_as_far_as_it_is_needed(bitlathe, model, tmp_path):
+    said = [{"role": role, "content": words(0, 200)} for role in ("user", "assistant")] * 400
+    (path := tmp_path / "turns.json").write_text(json.dumps(said)[:-20])
+    assert path.stat().st_size > 400_000
+    flags = ("--data", path, "--tokens", CHUNK, "-o", tmp_path / "imatrix.gguf")
+    assert bitlathe("calibrate", model, *flags)["tokens"] == CHUNK

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from compressed_tensors.quantization import preset_name_to_scheme
+from family_case import change_weights
 from folders import assert_runs_as_decoded, config_of, distance, load, outputs, tensors_of
 from generated import shuffled_text, write_checkpoint
 
@@ -187,3 +188,35 @@ def test_experts_take_only_what_loads(bitlathe, tmp_path):
         assert cure in bitlathe.fails("quantize", source, *flags)
         bitlathe("quantize", source, *flags, "--override", cure)
         assert_runs_as_decoded(bitlathe, output)
+
+
+def test_a_size_that_the_float_model_fits_still_loads(bitlathe, llama, calibration, tmp_path):
+    report = bitlathe("quantize", llama, "-o", tmp_path / "out", "--size=1GB", *calibration)
+    assert {row["type"] for row in report["tensors"]} == {"int8", "f32"}
+    assert_runs_as_decoded(bitlathe, tmp_path / "out")
+
+
+def test_what_is_left_out_or_comes_from_elsewhere_is_named(bitlathe, llama, tmp_path):
+    source = shutil.copytree(llama, tmp_path / "in")
+    for name in ("speech/model.safetensors", "voices.pt", "onnx/model.onnx", "training_args.bin"):
+        (source / name).parent.mkdir(exist_ok=True)
+        (source / name).write_text(name)
+    (tmp_path / "private.txt").write_text("a")
+    (source / "NOTICE").symlink_to("../private.txt")
+    warnings = bitlathe("quantize", source, "-o", tmp_path / "out", "--scheme=w8a16")["warnings"]
+    assert {warning.split()[0] for warning in warnings} == {"speech", "voices.pt", "NOTICE"}
+
+
+def test_a_trained_bias_is_not_taken_for_the_offset_of_a_cache(bitlathe, llama, tmp_path):
+    source, name = shutil.copytree(llama, tmp_path / "in"), "model.layers.0.self_attn.v_bias"
+    change_weights(source, lambda tensors: tensors | {name: torch.ones(8)})
+    bitlathe("quantize", source, "-o", tmp_path / "packed", "--scheme=w8a8")
+    bitlathe("dequantize", tmp_path / "packed", "-o", tmp_path / "back")
+    assert torch.equal(tensors_of(tmp_path / "back")[name], torch.ones(8))
+
+
+def test_more_shards_than_can_be_read_are_refused(bitlathe, llama, tmp_path):
+    source = shutil.copytree(llama, tmp_path / "in")
+    change_weights(source, lambda all: all | {f"t{i}": torch.ones(8) for i in range(1000)})
+    command = ("quantize", source, "-o", tmp_path / "out", "--split-size=100")
+    assert "give a larger --split-size" in bitlathe.fails(*command)

@@ -141,3 +141,13 @@ def test_pruned_layers_keep_their_own_importance_and_settings(bitlathe, tmp_path
     }
     assert llama_cpp.tensor_bytes(pruned) == kept
     assert np.isfinite(llama_cpp.logits(pruned, [1, 2, 3])).all()
+
+
+def test_pruning_minds_settings_that_go_by_a_layers_number(bitlathe, tmp_path):
+    settings = {"leading_dense_block_count": 2, "nextn_predict_layers": 1}
+    settings["attention.sliding_window"] = 8
+    model = write_llama_gguf(tmp_path / "m.gguf", layers=4, settings=settings)
+    result = bitlathe.run("llama-quantize", "--prune-layers=0,3", model, tmp_path / "p.gguf", "F16")
+    found = llama_cpp.metadata(tmp_path / "p.gguf")
+    assert (found["llama.leading_dense_block_count"], found["llama.nextn_predict_layers"]) == (1, 0)
+    assert "kinds of attention" in result.stdout + result.stderr

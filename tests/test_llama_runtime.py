@@ -153,3 +153,18 @@ def test_a_size_leaves_mxfp4_as_it_is(bitlathe, tmp_path):
     model = write_llama_gguf(tmp_path / "m.gguf", width=WIDTH, hidden=64, dtype="mxfp4")
     bitlathe("quantize", model, "-o", tmp_path / "q.gguf", "--size", "1MB", *OWN_TEXT)
     assert llama_cpp.tensor_bytes(tmp_path / "q.gguf") == llama_cpp.tensor_bytes(model)
+
+
+def test_matrices_that_ggml_cannot_multiply_are_refused(bitlathe, model, tmp_path):
+    reader = gguf.GGUFReader(path := shutil.copy(model, tmp_path), "r+")
+    (tensor,) = (it for it in reader.tensors if it.name == "blk.0.attn_q.weight")
+    tensor.field.parts[4][0] = gguf.GGMLQuantizationType.I16
+    reader.data.flush()
+    message = bitlathe.fails("calibrate", path, "-o", tmp_path / "i.gguf", "--data=auto")
+    assert '"blk.0.attn_q.weight", which is i16' in message
+
+
+def test_a_context_too_long_for_the_memory_is_refused_at_once(bitlathe, tmp_path):
+    path = write_llama_gguf(tmp_path / "m.gguf", width=64, settings={"context_length": 1 << 20})
+    flags = ("-o", tmp_path / "i.gguf", "--data=auto", "--context=1000000", "--max-memory=1GB")
+    assert "--context 1000000 takes over" in bitlathe.fails("calibrate", path, *flags)

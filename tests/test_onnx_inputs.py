@@ -239,3 +239,50 @@ def test_an_output_over_two_gigabytes_gets_external_data(bitlathe, tmp_path, out
     expected = np.stack([0 * last, last]) @ weights
     assert np.linalg.norm(result - expected) < 0.03 * np.linalg.norm(expected)
     output.with_suffix(".onnx.data").unlink()
+
+
+def one_product(path, seed=0, listed=False, **options):
+    b = Builder(seed)
+    y = b.MatMul("x", b.normal(64, 64))
+    output = value(y, ["n", 64])
+    if listed:
+        output = onnx.helper.make_tensor_sequence_value_info(b.SequenceConstruct(y), 1, None)
+    b.save(path, [value("x", ["n", 64])], [output], **options)
+    return path
+
+
+def test_no_error_is_reported_where_nothing_can_be_compared(bitlathe, tmp_path, output):
+    samples = np.ones((8, 64), "f4")
+    np.save(data := tmp_path / "x.npy", samples)
+    lists = [one_product(tmp_path / f"{seed}.onnx", seed, listed=True) for seed in (1, 2)]
+    assert "no output is a tensor" in bitlathe.fails("compare", *lists, "--data", data)
+
+    samples[:, 3] = np.nan
+    np.save(data, samples)
+    models = [one_product(tmp_path / f"{seed}.onnx", seed) for seed in (1, 2)]
+    assert "only NaN" in bitlathe.fails("compare", *models, "--data", data)
+    flags = ("--scheme=int4", "--validation", data, "--max-error=0.0001")
+    assert "only NaN" in bitlathe.fails("quantize", models[0], "-o", output, *flags)
+
+
+def test_an_impossible_opset_is_refused(bitlathe, tmp_path):
+    np.save(data := tmp_path / "x.npy", np.ones((8, 64), "f4"))
+    model = one_product(tmp_path / "m.onnx", opset=1 << 31)
+    assert "its opset is 2147483648" in bitlathe.fails("calibrate", model, "--data", data)
+
+
+def test_countless_empty_samples_are_refused(bitlathe, tmp_path):
+    np.save(data := tmp_path / "x.npy", np.ones((40_000_000, 0, 64), "f4"))
+    model = one_product(tmp_path / "m.onnx")
+    assert "samples are empty" in bitlathe.fails("calibrate", model, "--data", data)
+
+
+def test_a_mask_is_not_written_out_as_a_constant(bitlathe, tmp_path, output):
+    b = Builder()
+    positions = b.Range(np.int64(0), np.int64(1024), np.int64(1))
+    earlier = b.Less(*(b.Unsqueeze(positions, np.int64([axis])) for axis in (0, 1)))
+    mask = b.Where(earlier, np.float32(0), np.float32(-1))
+    y = b.Add(b.MatMul("x", b.normal(64, 1024)), mask)
+    b.save(source := tmp_path / "m.onnx", [value("x", [1024, 64])], [value(y, [1024, 1024])])
+    assert bitlathe("quantize", source, "-o", output)["output_bytes"] < source.stat().st_size / 2
+    assert error(source, output, {"x": b.normal(1024, 64)}) < 0.02

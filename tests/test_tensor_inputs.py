@@ -8,6 +8,7 @@ import zipfile
 import ml_dtypes
 import numpy as np
 import pytest
+from generated import write_llama_gguf
 from safetensors.numpy import save_file
 from tensor_format import read_arrays
 
@@ -185,3 +186,41 @@ def test_a_damaged_description_is_refused(refused, tmp_path):
     assert "array of its own" in message(offset="s")
     assert "above 0" in message(scale=np.nan)
     assert "from -8 to 7" in message(zero_point=9)
+
+
+@pytest.mark.parametrize("scheme", ["q4_0", "int8"])
+def test_shards_that_were_quantized_one_by_one(bitlathe, tmp_path, scheme):
+    (folder := tmp_path / "model").mkdir()
+    weights = {name: np.resize(X, (8, 64)) + i for i, name in enumerate("ab")}
+    for name, array in weights.items():
+        save_file({name: array}, source := tmp_path / "float.safetensors")
+        bitlathe("quantize", source, "-o", folder / f"{name}.safetensors", "--scheme", scheme)
+    index = {"weight_map": {name: f"{name}.safetensors" for name in weights}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    bitlathe("dequantize", folder, "-o", tmp_path / "back.npz")
+    restored = np.load(tmp_path / "back.npz")
+    assert set(restored) == set(weights)
+    assert all(np.allclose(restored[name], weights[name], atol=0.5) for name in weights)
+
+
+@pytest.mark.parametrize("ending", [".safetensors", ".npz"])
+def test_a_name_that_is_not_utf8_is_not_written(bitlathe, tmp_path, ending):
+    model = write_llama_gguf(tmp_path / "m.gguf", width=64, hidden=64)
+    model.write_bytes(model.read_bytes().replace(b"output_norm", b"output_nor\xff"))
+    assert "not UTF-8" in bitlathe.fails("dequantize", model, "-o", tmp_path / f"out{ending}")
+
+
+def test_a_gguf_file_does_not_become_a_checkpoint(bitlathe, tmp_path):
+    model = write_llama_gguf(tmp_path / "m.gguf", width=64, hidden=64)
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    message = bitlathe.fails("dequantize", model, "-o", f"{tmp_path}/out/", status=2)
+    assert "made from a checkpoint" in message
+
+
+def test_compare_goes_by_bytes_where_float32_will_not_do(bitlathe, tmp_path):
+    for name, step in (("a", 0), ("b", 1000)):
+        arrays = {"steps": np.int64([2**40 + step]), "turns": np.complex64([1j]), "w": X}
+        save_file(arrays, tmp_path / f"{name}.safetensors")
+    report = bitlathe("compare", tmp_path / "a.safetensors", tmp_path / "b.safetensors")
+    assert (report["compared"], report["identical"]) == (3, 2)
+    assert ['"steps" differs' in warning for warning in report["warnings"]] == [True]

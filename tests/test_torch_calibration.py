@@ -227,3 +227,9 @@ def test_a_target_that_fresh_samples_miss_is_said():
     with pytest.warns(UserWarning, match="is not met"):
         report = bl.quantize(model, "int4", calibration=x, max_error=0.1).quantization_report
     assert report["error"] > 0.1 and not report["met"]
+
+
+def test_one_scale_from_an_axis_of_length_one():
+    model, x = nn.Sequential(nn.Conv2d(1, 8, 3)).eval(), torch.randn(32, 1, 8, 8)
+    model[0].weight.data[:, :, 0] *= 8
+    assert errors(model, x, torch.randn(8, 1, 8, 8), "int8,channel:1")[1] < 0.02

@@ -1,5 +1,5 @@
-// What the `bitlathe` command does, as functions. docs/command.md describes the options and
-// reports.
+// What the `bitlathe` command does, as functions. Its --help describes the options, and
+// docs/command.md the reports.
 #pragma once
 
 #include <cstddef>

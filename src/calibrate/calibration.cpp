@@ -148,7 +148,7 @@ Calibration start_calibration(const GgufModel& stored, const CalibrationRecipe& 
   Calibration run = {std::make_unique<RunnableModel>(stored, recipe.device, context),
                      std::move(work), recipe.memory_limit};
   const RunnableModel& model = *run.model;
-  const std::size_t length = model.chunk_tokens(recipe.chunk_tokens);
+  const std::size_t length = model.chunk_tokens(recipe);
   const std::size_t held_out = std::clamp<std::size_t>(kHeldOutTokens / length, 1, 4);
   Budget budget(model);
   const auto prepare = [&] {

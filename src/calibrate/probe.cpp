@@ -173,10 +173,14 @@ void measure_divergences(const RunnableModel& original, const TextChunks& text,
     }
     probes.advance(model.load(probes.graph(), stage), changes, workers);
   }
+  // As when the outcomes have a checkpoint's names. Their weights' errors then stand in.
+  if (probes.divergences().empty()) return;
+  // A tensor that makes the model overflow counts as if the predictions were a blind guess.
+  const double ruin = std::log(static_cast<double>(model.llama().vocabulary().size()));
   for (const auto& [name, i] : lossy) {
     const auto found = probes.divergences().find(i);
-    outcomes[i].divergence =
-        found != probes.divergences().end() && std::isfinite(found->second) ? found->second : 0;
+    const double divergence = found != probes.divergences().end() ? found->second : 0;
+    outcomes[i].divergence = std::isfinite(divergence) ? divergence : ruin;
   }
 }
 

@@ -4,6 +4,7 @@
 
 #include "codecs/codec.h"
 #include "core/fail.h"
+#include "core/memory.h"
 #include "core/parallel.h"
 #include "engine/strips.h"
 #include "models/roles.h"
@@ -13,6 +14,15 @@ namespace {
 
 constexpr std::size_t kDefaultChunkTokens = 512;
 constexpr std::size_t kMostLogits = std::size_t{1} << 28;
+
+/// GGUF can hold matrices of f64 and of integers, but ggml cannot compute with them.
+void require_runnable_type(const StoredTensor& matrix) {
+  const Codec& codec = codec_of(matrix.meta.dtype());
+  if (codec.kind != CodecKind::Integer && codec.dtype != DType::F64) return;
+  fail(ErrorCode::Unsupported,
+       "llama.cpp cannot run \"{}\", which is {}; write the model with --scheme f32 first",
+       matrix.name, codec.name);
+}
 
 }  // namespace
 
@@ -43,12 +53,20 @@ const StoredTensor& RunnableModel::tensor(const std::string& name) const {
        name);
 }
 
-std::size_t RunnableModel::chunk_tokens(std::size_t wanted) const {
+std::size_t RunnableModel::chunk_tokens(const CalibrationRecipe& recipe) const {
+  const std::size_t wanted = recipe.chunk_tokens;
   const std::size_t longest = std::max<std::size_t>(llama_->longest_text(), 8);
   if (wanted > longest) {
     fail(ErrorCode::InvalidArgument,
          "--context {} is longer than this model was trained for; give at most {}", wanted,
          longest);
+  }
+  // Tracing the graph fills an attention mask and copies it, before any budget can be drawn up.
+  if (const std::size_t masks = 2 * sizeof(float) * wanted * wanted; masks > recipe.memory_limit) {
+    fail(ErrorCode::LimitExceeded,
+         "--context {} takes over {} of memory, and the limit is {}; shorten it, or raise "
+         "--max-memory",
+         wanted, megabytes(masks), megabytes(recipe.memory_limit));
   }
   return wanted != 0 ? wanted : std::min(longest, kDefaultChunkTokens);
 }
@@ -73,6 +91,10 @@ std::shared_ptr<const LlamaWeight> RunnableModel::load(const LlamaGraph& graph,
 }
 
 StageWeights RunnableModel::load(const LlamaGraph& graph, std::size_t stage) const {
+  for (const InputSite& site : graph.stages()[stage].sites) {
+    for (const std::string& name : site.weights) require_runnable_type(tensor(name));
+  }
+  for (const std::string& name : graph.stages()[stage].tables) require_runnable_type(tensor(name));
   StageWeights weights;
   for (const std::string& name : graph.stages()[stage].weights)
     weights.loaded[name] = load(graph, tensor(name));

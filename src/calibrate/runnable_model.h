@@ -29,8 +29,8 @@ class RunnableModel {
   [[nodiscard]] const Context& context() const { return context_; }
   [[nodiscard]] const StoredTensor& tensor(const std::string& name) const;
 
-  /// `wanted` if it is not 0, and otherwise 512 or the model's own limit.
-  [[nodiscard]] std::size_t chunk_tokens(std::size_t wanted) const;
+  /// The recipe's if it is not 0, and otherwise 512 or the model's own limit.
+  [[nodiscard]] std::size_t chunk_tokens(const CalibrationRecipe& recipe) const;
   /// Gives logits for the last `outputs` tokens of each chunk, or for as many as fit in a gigabyte.
   [[nodiscard]] std::unique_ptr<LlamaGraph> trace(std::span<const std::vector<Token>> chunks,
                                                   std::size_t outputs) const;

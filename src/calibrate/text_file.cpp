@@ -97,8 +97,12 @@ TextFile read_text_file(const std::string& path, std::size_t bytes) {
     // The list itself is a conversation.
     const std::size_t line = record->line;
     std::vector<Json> turns = {record->value};
-    while (!record->ends_list && (record = records.next())) turns.push_back(record->value);
+    std::size_t size = 0;
+    while (size < bytes && !record->ends_list && (record = records.next())) {
+      size += turns.emplace_back(record->value).dump().size();
+    }
     keep(conversation_record(turns, line));
+    if (size >= bytes) break;
   }
   if (file.records.empty()) {
     fail(ErrorCode::BadFile,

@@ -25,7 +25,7 @@ inline constexpr std::string_view kOwnText = "auto";
 struct CalibrationRecipe {
   /// Files of text, and perhaps kOwnText. For ONNX, one path of samples.
   std::vector<std::string> data;
-  /// 0 chooses by the model's width.
+  /// 0 for kDefaultTokens.
   std::size_t tokens = 0;
   /// 0 for 512, or the model's context if that is shorter.
   std::size_t chunk_tokens = 0;

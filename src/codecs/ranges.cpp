@@ -104,10 +104,10 @@ bool Extremes::read(std::vector<Range>& ranges) const {
 }
 
 Range range_of(std::span<const float> values) {
-  Extremes extremes;
-  extremes.reset(1);
-  extremes.widen(values, values.size(), 0);
-  return extremes[0];
+  std::int32_t low = INT32_MAX;
+  std::int32_t high = INT32_MIN;
+  HWY_DYNAMIC_DISPATCH(widen_runs)(values.data(), values.size(), values.size(), &low, &high);
+  return Extremes::range_between(low, high);
 }
 
 }  // namespace bitlathe

@@ -29,14 +29,18 @@ class Extremes {
 
   /// An empty range reads as [0, 0], and -0 as 0. One that saw NaN is not finite.
   [[nodiscard]] Range operator[](std::size_t index) const {
-    if (lows_[index] > highs_[index]) return {};
-    return {value_of(lows_[index]), value_of(highs_[index])};
+    return range_between(lows_[index], highs_[index]);
   }
 
   /// Every range. Gives false if any is not finite.
   bool read(std::vector<Range>& ranges) const;
 
  private:
+  friend Range range_of(std::span<const float> values);
+
+  static Range range_between(std::int32_t low, std::int32_t high) {
+    return low > high ? Range{} : Range{value_of(low), value_of(high)};
+  }
   static float value_of(std::int32_t key) {
     return std::bit_cast<float>(key < 0 ? key ^ INT32_MAX : key) + 0.0F;
   }

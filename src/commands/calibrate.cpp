@@ -64,8 +64,8 @@ void add_tensors(const TensorFile& file, const CalibrationOptions& options, Name
 std::size_t usual_bins(std::size_t tensors, std::size_t input_bytes) {
   constexpr std::size_t kAlwaysAllowed = std::size_t{1} << 27;
   constexpr std::size_t kFewestBins = 16;
-  const std::size_t each =
-      std::max(input_bytes, kAlwaysAllowed) / 32 / std::max<std::size_t>(tensors, 1);
+  const std::size_t each = std::min(std::max(input_bytes, kAlwaysAllowed) / 32, kMostBinsInAFile) /
+                           std::max<std::size_t>(tensors, 1);
   return std::clamp(std::bit_floor(each), kFewestBins, CalibrationOptions().num_bins);
 }
 

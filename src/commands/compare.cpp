@@ -111,6 +111,13 @@ std::vector<ErrorMeasures> measure(std::span<const TensorPair> pairs, const Cont
   return measures;
 }
 
+/// Errors are measured in f32, which has too few digits for some plain types.
+bool differ_beyond_f32(const StoredTensor& a, const StoredTensor& b) {
+  const Codec& codec = codec_of(a.meta.dtype());
+  return a.meta == b.meta && codec.is_plain() && codec.dtype != DType::F32 &&
+         codec.block_bytes >= sizeof(float) && !hold_the_same(a, b);
+}
+
 bool is_checkpoint(const TensorFile& file) {
   return file.container == Container::Safetensors &&
          is_present(file.files[0].parent_path() / "config.json");
@@ -163,13 +170,18 @@ Report compare_pair(const CompareFilesOptions& options, TensorFile original,
          "{} and {} have no tensor name in common; `bitlathe inspect` lists the names",
          options.original, name);
   }
+  Report report = {.command = "compare"};
+  // quantize copies what it cannot decode.
+  const std::size_t copied = std::erase_if(matching.pairs, [](const TensorPair& pair) {
+    return !can_decode(pair.original->meta.dtype()) &&
+           hold_the_same(*pair.original, *pair.quantized);
+  });
   const std::vector<ErrorMeasures> measures = measure(matching.pairs, context);
 
-  Report report = {.command = "compare"};
   Table tensors{"tensors", "Tensors", {}};
   ErrorMeasures overall;
   TypeTotals totals;
-  std::size_t identical = 0;
+  std::size_t identical = copied;
   for (std::size_t i = 0; i < measures.size(); ++i) {
     const auto& [before, after] = matching.pairs[i];
     const DType dtype = stored_type(*after);
@@ -182,7 +194,12 @@ Report compare_pair(const CompareFilesOptions& options, TensorFile original,
     tensors.rows.push_back(
         tensor_fields(before->name, before->meta.shape(), stored_type(*before), dtype, bytes));
     append(tensors.rows.back(), error_fields(measures[i]));
-    identical += measures[i].max_error() == 0 ? 1 : 0;
+    if (measures[i].max_error() == 0 && differ_beyond_f32(*before, *after)) {
+      report.warnings.push_back(
+          fmt::format("\"{}\" differs, by less than float32 can show", before->name));
+    } else if (measures[i].max_error() == 0) {
+      ++identical;
+    }
     // As in the report of quantize, tensors that were copied would flatter the figure.
     if (measures[i].max_error() != 0 || stored_type(*before) != dtype) {
       overall.merge(measures[i]);
@@ -197,7 +214,7 @@ Report compare_pair(const CompareFilesOptions& options, TensorFile original,
   }
   report.summary = {text_field("original", "original", options.original),
                     text_field("quantized", "quantized", name),
-                    count_field("compared", "tensors compared", measures.size()),
+                    count_field("compared", "tensors compared", measures.size() + copied),
                     count_field("identical", "identical", identical),
                     count_field("weights", "weights", totals.weights())};
   append(report.summary, compared_sizes(total_size(original.files), total_size(quantized.files)));

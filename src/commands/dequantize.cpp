@@ -20,6 +20,12 @@ Report dequantize_tensors(const std::string& input, const std::filesystem::path&
   if (!to_folder) require_writable(output);
   if (to_folder) fetch_companion_files(input, context);
   const TensorFile file = open_tensors(input, context);
+  if (to_folder && file.container != Container::Safetensors) {
+    fail(ErrorCode::InvalidArgument,
+         "\"{}\" names a folder, which is made from a checkpoint; for {}, end the output in "
+         ".safetensors, .npz or .gguf",
+         output.string(), input);
+  }
   refuse_to_replace(file.files, output);
   PlannedFiles planned = plan_dequantized(file, to_folder ? kSafetensorsName : output);
   if (to_folder) {
@@ -51,6 +57,7 @@ Report dequantize_tensors(const std::string& input, const std::filesystem::path&
                   bytes_field("input_bytes", "input size", planned.input_bytes),
                   bytes_field("output_bytes", "output size", plan.file_size())},
       .tables = {tensors}};
+  if (to_folder) warn_of_companions(file.files[0].parent_path() / ".", file.files, report.warnings);
   if (decoded == 0) report.warnings.push_back(fmt::format("{} has no quantized tensors", input));
   return report;
 }

@@ -23,7 +23,7 @@ struct ModelAndText {
       : source(recipe.data, recipe.tokens, recipe.chunk_tokens),
         stored(open_language_model(input, context)),
         model(stored, recipe.device, context),
-        chunk_tokens(model.chunk_tokens(recipe.chunk_tokens)),
+        chunk_tokens(model.chunk_tokens(recipe)),
         text(prepare_text(source, model.llama().vocabulary(), chunk_tokens, 0,
                           text_writer(model, Budget(model).left_of(recipe.memory_limit)))) {}
 

@@ -49,6 +49,11 @@ inline std::vector<std::string_view> split(std::string_view text, char separator
   return parts;
 }
 
+/// Whether `word` is one of `words`, which have spaces between.
+inline bool lists_word(std::string_view words, std::string_view word) {
+  return std::ranges::count(split(words, ' '), word) != 0;
+}
+
 /// Empty unless the whole text is a number that T holds.
 template <class T>
 std::optional<T> parse_number(std::string_view text) {

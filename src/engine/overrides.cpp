@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <regex>
+#include <set>
 
 #include "core/fail.h"
 #include "core/text.h"
@@ -70,8 +71,10 @@ const Overrides::Rule* Overrides::find(const std::string& tensor_name) const {
 
 std::vector<std::string> Overrides::warn_of_unused(std::span<const std::string> names) const {
   std::vector<std::string> warnings;
+  std::set<const Rule*> used;
+  for (const std::string& name : names) used.insert(find(name));
   for (const Rule& rule : rules_) {
-    if (std::ranges::none_of(names, [&](const std::string& name) { return find(name) == &rule; })) {
+    if (!used.contains(&rule)) {
       warnings.push_back(
           fmt::format("the override \"{}\" applies to no tensor that can be quantized and that "
                       "no earlier one takes; --dry-run lists their names",

@@ -29,9 +29,4 @@ inline constexpr std::string_view kKnownArchitectures =
     "smallthinker smollm3 spark2_5 stablelm starcoder starcoder2 step35 t5 t5encoder talkie "
     "tiny-voca vllm-decision2 wavtokenizer-dec xing4_0 xverse zaya1 zonos3";
 
-/// Whether `word` is one of `words`, which have spaces between.
-inline bool lists_word(std::string_view words, std::string_view word) {
-  return std::ranges::count(split(words, ' '), word) != 0;
-}
-
 }  // namespace bitlathe

@@ -101,6 +101,12 @@ ModelConfig::ModelConfig(const std::filesystem::path& folder)
   add_defaults(family_->defaults);
 }
 
+bool ModelConfig::may_be_tied() const {
+  constexpr std::string_view kTied = "tie_word_embeddings";
+  // Mistral 3 alone has an outer default that differs from its text model's.
+  return flag(kTied) || top()[kTied].flag_or(model_type() == "mistral3");
+}
+
 std::size_t ModelConfig::vocabulary_size() const {
   return vocabulary_size_ != 0 ? vocabulary_size_ : size("vocab_size", limits::kVocabulary);
 }

@@ -72,6 +72,8 @@ class ModelConfig : public Settings {
   /// That of the whole file.
   [[nodiscard]] std::string_view model_type() const { return outer_["model_type"].text(); }
   [[nodiscard]] std::size_t vocabulary_size() const;
+  /// Whether the head may be the embedding. A multimodal config says so in either place.
+  [[nodiscard]] bool may_be_tied() const;
   /// The checkpoint's folder, or that of an adapter that brings a tokenizer.
   [[nodiscard]] const std::filesystem::path& tokenizer_folder() const { return tokenizer_folder_; }
 

@@ -20,6 +20,17 @@ GgufEntry without_layers(GgufEntry entry, const std::set<int>& dropped) {
   return entry;
 }
 
+/// Whether some layers may differ from the others, with no list to say which.
+bool follows_layer_numbers(const GgufMetadata& metadata, const std::string& prefix) {
+  const auto is_list = [&](const GgufEntry& entry) {
+    return entry.key == prefix + "attention.sliding_window_pattern" && entry.array_length > 0;
+  };
+  return prefix == "smollm3." || prefix == "llama4." ||
+         metadata.integer(prefix + "full_attention_interval") ||
+         (metadata.integer(prefix + "attention.sliding_window").value_or(0) > 0 &&
+          std::ranges::none_of(metadata.entries(), is_list));
+}
+
 }  // namespace
 
 std::optional<std::string> name_after_pruning(const std::string& name,
@@ -61,6 +72,21 @@ std::vector<GgufEntry> prune_layers(GgufModel& model, const std::set<int>& dropp
   const std::string prefix = model.metadata.text("general.architecture").value_or("") + ".";
   GgufMetadata changed;
   changed.set(prefix + "block_count", static_cast<std::uint32_t>(left));
+  // These count the first layers, and the last.
+  for (const bool are_first : {true, false}) {
+    const std::string key =
+        prefix + (are_first ? "leading_dense_block_count" : "nextn_predict_layers");
+    const std::int64_t count = model.metadata.integer(key).value_or(0);
+    const auto gone = std::ranges::count_if(dropped, [&](int layer) {
+      return layer < depth && (are_first ? layer : depth - 1 - layer) < count;
+    });
+    if (gone != 0) changed.set(key, static_cast<std::uint32_t>(count - gone));
+  }
+  if (*dropped.begin() < left && follows_layer_numbers(model.metadata, prefix)) {
+    model.warnings.emplace_back(
+        "llama.cpp may tell this model's kinds of attention by the layers' numbers, which "
+        "--prune-layers changes; drop whole periods of its pattern, or only its last layers");
+  }
   for (const GgufEntry& entry : model.metadata.entries()) {
     // The sections of rotary dimensions are four numbers, at any depth.
     if (entry.key.starts_with(prefix) && entry.array_length == static_cast<std::size_t>(depth) &&

@@ -8,6 +8,7 @@
 #include <numeric>
 
 #include "bitlathe/quantize.h"
+#include "codecs/codec.h"
 #include "codecs/floats.h"
 #include "codecs/ranges.h"
 #include "codecs/scales.h"
@@ -157,20 +158,26 @@ FittedLayer LayerCalibration::fit(const LayerOptions& options, const Context& co
   InputStatistics statistics = seen_->statistics;
   statistics.scale(by_column);
 
-  // Other schemes have their groups along a convolution's last axis, which is not the matrix's.
-  const Scheme& scheme = options.scheme;
-  const bool is_matrix = smoothed.shape().size() == 2;
-  fitted.weight = quantize(smoothed, scheme, context);
-  const std::optional<QuantizationParams> params = fitted.weight.meta().quantization();
-  if (is_matrix) {
+  Scheme scheme = options.scheme;
+  if (smoothed.shape().size() == 2) {
     fitted.weight = quantize_by_groups(smoothed, scheme, statistics.hessians(), context);
-  } else if (params &&
-             (params->scales.size() == 1 || scheme.granularity == Granularity::per_channel(0))) {
-    const TensorData codes =
-        quantize_by_groups(smoothed.view(as_matrix), scheme, statistics.hessians(), context)
-            .codes();
-    fitted.weight = TensorData::quantized(
-        codes.view(TensorMeta::from_shape(smoothed.shape(), codes.dtype())), scheme.dtype, *params);
+  } else {
+    fitted.weight = quantize(smoothed, scheme, context);
+    const std::optional<QuantizationParams> params = fitted.weight.meta().quantization();
+    // One scale may come of an axis of length 1, which the matrix does not have.
+    if (params && params->scales.size() == 1 &&
+        codec_of(scheme.dtype).scaled->scale_kind == ScaleKind::Float)
+      scheme.granularity = Granularity::per_tensor();
+    // Other schemes have their groups along a convolution's last axis, which is not the matrix's.
+    if (params && (scheme.granularity == Granularity::per_tensor() ||
+                   scheme.granularity == Granularity::per_channel(0))) {
+      const TensorData codes =
+          quantize_by_groups(smoothed.view(as_matrix), scheme, statistics.hessians(), context)
+              .codes();
+      fitted.weight =
+          TensorData::quantized(codes.view(TensorMeta::from_shape(smoothed.shape(), codes.dtype())),
+                                scheme.dtype, *params);
+    }
   }
   const TensorData restored = dequantize(fitted.weight, context);
   for (std::size_t row = 0; row < shape.rows; ++row) {

@@ -66,6 +66,12 @@ HeldOut::HeldOut(const Model& model, const Session& original, const Samples* val
   }
   lacks_numbers_ = errors_ && errors_->outputs().empty();
   if (lacks_numbers_) errors_.reset();
+  if (!errors_) return;
+  // The float model beside itself shows whether there is anything to compare.
+  OutputErrors trial = *errors_;
+  for (const std::vector<TensorData>& wanted : final_.wanted) trial.add(0, wanted, wanted);
+  if (!is_made_up_) trial.require_numbers();
+  if (trial.measures_nothing()) errors_.reset();
 }
 
 std::vector<std::string> HeldOut::warnings() const {

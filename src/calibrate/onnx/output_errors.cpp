@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "codecs/codec.h"
+#include "core/fail.h"
 #include "core/sizes.h"
 #include "models/onnx/model_file.h"
 #include "report/fields.h"
@@ -50,7 +51,10 @@ OutputErrors::OutputErrors(const Model& model, const Sample& sample, const Conte
   std::vector<std::vector<const Node*>> joins;
   std::set<std::string> needed;
   for (const Value& output : model.graph.outputs) {
-    if (!output.dtype) continue;
+    if (!output.dtype) {
+      unmeasured_.push_back(output.name);
+      continue;
+    }
     outputs_.push_back(output.name);
     joins.push_back(joins_before(output.name, links));
     for (const Node* join : joins.back()) {
@@ -191,7 +195,14 @@ std::vector<std::string> OutputErrors::warnings(double limit) const {
   // Among many, some column is always near zero, and its relative error means little.
   constexpr std::size_t kFewColumns = 32;
   std::vector<std::string> texts;
+  for (const std::string& name : unmeasured_)
+    texts.push_back(fmt::format("\"{}\" is not measured, since it is no tensor of numbers", name));
   for (const Part& part : parts_) {
+    if (part.has_no_number()) {
+      texts.push_back(fmt::format(
+          "\"{}\" is not measured, since the float model gives only NaN or infinity there",
+          part.name));
+    }
     if (part.reshaped_samples != 0) {
       texts.push_back(fmt::format(
           "\"{}\" changes its shape on {} of {} samples, whose values cannot be compared; its "
@@ -207,6 +218,19 @@ std::vector<std::string> OutputErrors::warnings(double limit) const {
     }
   }
   return texts;
+}
+
+bool OutputErrors::measures_nothing() const {
+  return std::ranges::all_of(parts_,
+                             [](const Part& it) { return it.length != 0 || it.has_no_number(); });
+}
+
+void OutputErrors::require_numbers() const {
+  if (!measures_nothing()) return;
+  fail(ErrorCode::BadFile, "nothing can be measured, since {}",
+       outputs_.empty() ? "no output is a tensor of numbers"
+                        : "the float model gives only NaN or infinity on these samples; check that "
+                          "they are finite, and prepared as the model takes them");
 }
 
 double OutputErrors::worst() const {

@@ -28,6 +28,10 @@ class OutputErrors {
   /// differs of integers. Infinity stands for NaN too. Results of another shape cannot be compared,
   /// and count only by how much they change the output's total length.
   [[nodiscard]] double worst() const;
+  /// Then worst() is 0, and means nothing.
+  [[nodiscard]] bool measures_nothing() const;
+  /// Throws in that case.
+  void require_numbers() const;
   [[nodiscard]] Table table() const;
   /// Of what worst() does not show.
   [[nodiscard]] std::vector<std::string> warnings(double limit) const;
@@ -68,12 +72,16 @@ class OutputErrors {
     void add_columns(const Shape& shape, std::span<const float> original,
                      std::span<const float> restored);
     [[nodiscard]] double error() const;
+    [[nodiscard]] bool has_no_number() const {
+      return wanted_length != 0 && reshaped_samples == 0 && measures.count() == 0;
+    }
     [[nodiscard]] Worst worst_column() const;
   };
 
   void add_parts(std::size_t output, const Shape& shape, const Node& join, const Sample& values);
 
   Names outputs_;
+  Names unmeasured_;
   std::size_t samples_ = 0;
   std::vector<Part> parts_;
 };

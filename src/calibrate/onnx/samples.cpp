@@ -82,6 +82,9 @@ class SampleFile {
     // Arrays of unequal lengths may still be one sample, such as the nodes and edges of a graph.
     if (!match(true) && !match(false))
       refuse("the arrays hold different numbers of samples", kOtherBatchAxis);
+    // Such a file could claim any number of samples in a few bytes.
+    const auto varies = [](const Slices& it) { return it.count > 1 && it.array.meta.numel() != 0; };
+    if (count_ > 1 && std::ranges::none_of(slices_, varies)) refuse("its samples are empty");
   }
 
   [[nodiscard]] std::size_t size() const { return count_; }

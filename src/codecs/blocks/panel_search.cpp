@@ -24,10 +24,8 @@ using Group = VF[kLongestGroup];
 class Storable {
  public:
   Storable(const BlockFormat& format, const float* spacings, std::size_t row)
-      : halves_(format.groups_per_block() == 1),
-        powers_(format.levels == Levels::Fp4),
-        free_(!halves_ && spacings == nullptr) {
-    if (halves_ || free_) return;
+      : halves_(format.groups_per_block() == 1), powers_(format.levels == Levels::Fp4) {
+    if (halves_) return;
     // A grid's multipliers are odd, so they are counted from the lowest in strides of two.
     const float stride = format.levels == Levels::Grid ? 2 : 1;
     const VF spacing = hn::LoadU(DF(), spacings + row);
@@ -40,7 +38,6 @@ class Storable {
 
   [[nodiscard]] VF nearest(VF value, float moved = 0) const {
     const DF d;
-    if (free_) return value;
     if (powers_) {
       const VF above =
           IfThenElse(hn::Gt(value, splat(kSmallestFp4Scale)), value, splat(kSmallestFp4Scale));
@@ -63,7 +60,6 @@ class Storable {
   VF most_strides_ = hn::Zero(DF());
   bool halves_;
   bool powers_;
-  bool free_;
 };
 
 /// The search on as many rows of a panel as a vector has lanes.

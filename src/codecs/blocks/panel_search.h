@@ -21,8 +21,7 @@ struct GroupPanel {
   const float* feedback = nullptr;
   std::size_t feedback_stride = 0;
 
-  /// For each row of a format with multipliers: the step, and the base, of multiplier 1. Without
-  /// them, such a format's steps are left free.
+  /// For each row of a format with multipliers: the step, and the base, of multiplier 1.
   const float* step_spacings = nullptr;
   const float* base_spacings = nullptr;
 

@@ -109,6 +109,7 @@ Report compare_models(const CompareFilesOptions& options, const Context& context
                      errors->add(index, original.run(sample, errors->outputs()),
                                  quantized.run(sample, errors->outputs()));
                    });
+  errors->require_numbers();
   Report report = {.command = "compare",
                    .summary = {text_field("original", "original", options.original),
                                text_field("quantized", "quantized", options.quantized),

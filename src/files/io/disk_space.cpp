@@ -7,12 +7,14 @@
 
 #include "core/fail.h"
 #include "core/memory.h"
+#include "files/io/output_file.h"
 
 namespace bitlathe {
 
 void require_disk_space(std::span<const DiskNeed> needs) {
   std::map<dev_t, DiskNeed> by_disk;
-  for (const auto& [file, bytes] : needs) {
+  for (const auto& [named, bytes] : needs) {
+    const std::filesystem::path file = end_of_links(named);
     struct stat folder = {};
     if (::stat((file.parent_path() / ".").c_str(), &folder) == 0)
       by_disk.try_emplace(folder.st_dev, DiskNeed{file, 0}).first->second.bytes += bytes;

@@ -12,9 +12,6 @@ namespace bitlathe {
 
 namespace fs = std::filesystem;
 
-namespace {
-
-/// A link may lead to a file that is not there yet.
 fs::path end_of_links(fs::path path) {
   constexpr int kMostLinks = 40;
   std::error_code ignored;
@@ -24,8 +21,6 @@ fs::path end_of_links(fs::path path) {
   }
   return path;
 }
-
-}  // namespace
 
 void refuse_to_replace(std::span<const fs::path> inputs, const fs::path& destination) {
   for (const fs::path& input : inputs) {
@@ -41,13 +36,16 @@ OutputFile::OutputFile(const fs::path& destination, Use use)
       destination_(use == Use::Result ? end_of_links(destination) : destination),
       temporary_(destination_, Temporary::Kind::File) {
   std::error_code ignored;
+  if (use == Use::Private)
+    fs::permissions(temporary_.path(), fs::perms::owner_read | fs::perms::owner_write, ignored);
+  if (use != Use::Result) return;
   if (const auto status = fs::status(destination_, ignored);
       fs::exists(status) && !fs::is_regular_file(status)) {
     fail(ErrorCode::Io, "cannot write {}: it exists and is not a regular file; choose another name",
          destination_.string());
   }
   // Already now, so that what was private is never open to others. We may have to read it back.
-  if (use == Use::Result) copy_mode(destination_, temporary_.path(), fs::perms::owner_read);
+  copy_mode(destination_, temporary_.path(), fs::perms::owner_read);
 }
 
 void OutputFile::reserve(std::size_t size) {

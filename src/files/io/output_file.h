@@ -8,6 +8,9 @@
 
 namespace bitlathe {
 
+/// Where writing to `path` would put the bytes. A link may lead to a file that is not there yet.
+std::filesystem::path end_of_links(std::filesystem::path path);
+
 /// Throws if writing `destination` would replace one of `inputs`, under any name.
 void refuse_to_replace(std::span<const std::filesystem::path> inputs,
                        const std::filesystem::path& destination);
@@ -18,7 +21,8 @@ class OutputFile {
  public:
   /// A result goes where a symbolic link leads, keeps the mode of the file that it replaces, and is
   /// on the disk before it has its name. Scratch files are our own, and need none of that.
-  enum class Use { Result, Scratch };
+  /// A private one is scratch that no other user may read, for a folder such as /tmp.
+  enum class Use { Result, Scratch, Private };
 
   explicit OutputFile(const std::filesystem::path& destination, Use use = Use::Result);
 

@@ -26,6 +26,18 @@ bool lies_within(const std::filesystem::path& path, const std::filesystem::path&
   return !outer.empty() && std::ranges::mismatch(outer, inner).in1 == outer.end();
 }
 
+bool lies_with_model(const std::filesystem::path& path, const std::filesystem::path& folder) {
+  std::error_code ignored;
+  for (auto above = std::filesystem::canonical(folder / ".", ignored); above.has_relative_path();
+       above = above.parent_path()) {
+    // A repository has blobs of its own, and the whole cache may have more.
+    if (above.filename() == "snapshots" &&
+        (lies_within(path, above / "../blobs") || lies_within(path, above / "../../blobs")))
+      return true;
+  }
+  return lies_within(path, folder / ".");
+}
+
 bool has_ending(const fs::path& path, std::string_view ending) {
   return lower_case(path.native()).ends_with(ending);
 }

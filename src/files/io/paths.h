@@ -11,6 +11,8 @@ bool is_present(const std::filesystem::path& path);
 bool is_folder(const std::filesystem::path& path);
 /// Whether `path` is `folder` or is somewhere in it, once every link is followed.
 bool lies_within(const std::filesystem::path& path, const std::filesystem::path& folder);
+/// The same, or else among the blobs of the Hub's cache that `folder` is a snapshot in.
+bool lies_with_model(const std::filesystem::path& path, const std::filesystem::path& folder);
 
 /// Ignores the path's case. `ending` is lower-case, such as ".gguf".
 bool has_ending(const std::filesystem::path& path, std::string_view ending);

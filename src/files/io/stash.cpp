@@ -8,7 +8,7 @@ Stash::Stash(std::size_t size, const std::filesystem::path& folder) {
   if (folder.empty()) {
     memory_ = std::make_unique_for_overwrite<std::byte[]>(size);
   } else {
-    file_.emplace(folder / "stash").reserve(size);
+    file_.emplace(folder / "stash", OutputFile::Use::Private).reserve(size);
   }
 }
 

@@ -3,19 +3,17 @@
 // write.
 #include "files/numpy/zip.h"
 
-#include <unistd.h>
 #include <zlib.h>
 
 #include <algorithm>
-#include <cerrno>
-#include <cstdio>
 #include <mutex>
-#include <system_error>
+#include <optional>
 #include <utility>
 
 #include "core/fail.h"
 #include "files/io/byte_cursor.h"
 #include "files/io/limits.h"
+#include "files/io/output_file.h"
 #include "files/stored/checks.h"
 
 namespace bitlathe {
@@ -78,39 +76,18 @@ U32 crc_of_range(U32 crc, const InputFile& file, std::size_t start, std::size_t 
 }
 
 /// Room on disk for inflated members, which can then be read in any order and in little memory.
-class Spill {
- public:
+struct Spill {
   /// Gives where the next `size` bytes go.
   std::size_t claim(std::size_t size) {
-    const std::scoped_lock lock(mutex_);
-    if (file_ == nullptr) file_.reset(std::tmpfile());
-    if (file_ == nullptr) fail_to_spill();
-    return std::exchange(end_, end_ + size);
-  }
-  void write(std::size_t offset, std::string_view bytes) const {
-    if (::pwrite(fileno(file_.get()), bytes.data(), bytes.size(), off_t(offset)) !=
-        std::ssize(bytes)) {
-      fail_to_spill();
-    }
-  }
-  void read(std::size_t offset, std::span<std::byte> out) const {
-    if (::pread(fileno(file_.get()), out.data(), out.size(), off_t(offset)) != std::ssize(out)) {
-      fail_to_spill();
-    }
+    const std::scoped_lock lock(mutex);
+    if (!file)
+      file.emplace(std::filesystem::temp_directory_path() / "inflated", OutputFile::Use::Private);
+    return std::exchange(end, end + size);
   }
 
- private:
-  [[noreturn]] static void fail_to_spill() {
-    fail(
-        ErrorCode::Io,
-        "cannot unpack a compressed .npz into a temporary file ({}); make room in /tmp, or save it "
-        "with numpy.savez",
-        std::generic_category().message(errno != 0 ? errno : ENOSPC));
-  }
-
-  std::mutex mutex_;
-  std::unique_ptr<std::FILE, int (*)(std::FILE*)> file_ = {nullptr, std::fclose};
-  std::size_t end_ = 0;
+  std::mutex mutex;
+  std::optional<OutputFile> file;
+  std::size_t end = 0;
 };
 
 struct Contents {
@@ -167,7 +144,7 @@ struct Contents {
       std::size_t at = spilled_at = spill->claim(size);
       inflate_to(size, [&](std::string_view piece) {
         found = add_to_crc(found, piece);
-        spill->write(std::exchange(at, at + piece.size()), piece);
+        spill->file->write(std::exchange(at, at + piece.size()), std::as_bytes(std::span(piece)));
       });
     } else {
       found = crc_of_range(0, *file, start, size);
@@ -179,7 +156,7 @@ struct Contents {
   void read(std::size_t offset, std::span<std::byte> out) {
     prepare();
     if (deflated) {
-      spill->read(spilled_at + offset, out);
+      spill->file->read(spilled_at + offset, out);
     } else {
       file->read(start + offset, out);
     }

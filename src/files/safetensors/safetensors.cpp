@@ -137,6 +137,9 @@ SafetensorsModel read_shards(const fs::path& index) {
     }
     SafetensorsModel shard = read_one_file(std::make_shared<const InputFile>(path));
     model.metadata.merge(shard.metadata);
+    for (auto& [key, value] : shard.metadata) {
+      if (value != model.metadata.at(key)) model.later_metadata.emplace(key, std::move(value));
+    }
     std::ranges::move(shard.tensors, std::back_inserter(model.tensors));
     model.files.push_back(path);
     check_limit(index, model.tensors.size(), limits::kTensors, "tensors");

@@ -26,6 +26,8 @@ struct SafetensorsModel {
   std::vector<StoredTensor> tensors;
   /// Every file that was read to make this.
   std::vector<std::filesystem::path> files;
+  /// What later shards have under a key of `metadata`, where that differs.
+  std::multimap<std::string, std::string> later_metadata = {};
 };
 
 /// Takes one file, an index (`.json`), or a folder that holds either. Checks every header whole.

@@ -51,10 +51,31 @@ void read_values(const StoredTensor& source, std::size_t offset, std::span<std::
 
 }  // namespace
 
+bool hold_the_same(const StoredTensor& a, const StoredTensor& b) {
+  if (a.meta != b.meta) return false;
+  if (a.meta.numel() == 0) return true;
+  const std::size_t row_bytes = codec_of(a.meta.dtype()).row_bytes(a.meta.row_length());
+  const std::size_t step = ((std::size_t{1} << 18) / row_bytes + 1) * row_bytes;
+  std::string from_a;
+  std::string from_b;
+  for (std::size_t offset = 0; offset < a.meta.byte_size() && from_a == from_b; offset += step) {
+    from_a.resize(std::min(step, a.meta.byte_size() - offset));
+    from_b.resize(from_a.size());
+    a.read(offset, std::as_writable_bytes(std::span(from_a)));
+    b.read(offset, std::as_writable_bytes(std::span(from_b)));
+  }
+  return from_a == from_b;
+}
+
+bool can_decode(DType dtype) {
+  const Codec& codec = codec_of(dtype);
+  return codec.is_plain() || codec.scaled != nullptr || codec.decode != nullptr;
+}
+
 StoredTensor as_f32(StoredTensor source) {
   const Codec& codec = codec_of(source.meta.dtype());
   if (codec.dtype == DType::F32) return source;
-  if (!codec.is_plain() && codec.scaled == nullptr && codec.decode == nullptr) {
+  if (!can_decode(codec.dtype)) {
     fail(ErrorCode::Unsupported,
          "tensor \"{}\" is stored as {}, which bitlathe cannot decode; `bitlathe schemes` lists "
          "the types that it can",

@@ -6,6 +6,11 @@
 
 namespace bitlathe {
 
+/// Whether their types, shapes and bytes are equal.
+bool hold_the_same(const StoredTensor& a, const StoredTensor& b);
+
+bool can_decode(DType dtype);
+
 /// Any tensor, decoded as ranges are read. If its type packs values together, each range must be
 /// whole rows, or a part of one that starts and ends on blocks. Throws if the type has no decoder.
 StoredTensor as_f32(StoredTensor source);

@@ -17,8 +17,6 @@ namespace {
 constexpr const char* kStatisticsVersionKey = "bitlathe.statistics.version";
 constexpr std::string_view kStatisticsVersion = "1";
 constexpr const char* kStatisticsKey = "bitlathe.statistics";
-/// A few bytes of file can claim many bins, each of which takes memory.
-constexpr std::size_t kMostBinsInAFile = std::size_t{1} << 26;
 
 // Floats go in as doubles, whose shortest digits read back exactly.
 std::string describe(const CalibrationState& state) {

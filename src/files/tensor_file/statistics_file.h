@@ -10,6 +10,9 @@
 
 namespace bitlathe {
 
+/// A few bytes of file can claim many bins, each of which takes memory.
+inline constexpr std::size_t kMostBinsInAFile = std::size_t{1} << 26;
+
 bool holds_statistics(const TensorFile& file);
 NamedStatistics read_statistics(const TensorFile& file);
 std::vector<std::byte> statistics_bytes(const NamedStatistics& statistics);

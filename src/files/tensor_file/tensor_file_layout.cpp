@@ -1,5 +1,6 @@
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <unordered_set>
 #include <utility>
 
@@ -8,6 +9,7 @@
 #include "core/fail.h"
 #include "files/io/json.h"
 #include "files/io/limits.h"
+#include "files/io/utf8.h"
 #include "files/numpy/npy.h"
 #include "files/stored/checks.h"
 #include "files/tensor_file/tensor_file_format.h"
@@ -38,6 +40,12 @@ class Arrays {
  private:
   std::size_t add_array(std::string name, TensorMeta meta) {
     check_limit("the output", name.size(), limits::kNameBytes, "bytes in a tensor's name");
+    if (std::ranges::any_of(name, [](char c) { return (c & 0x80) != 0; }) &&
+        valid_utf8(name) != name) {
+      fail(ErrorCode::Unsupported,
+           "the name \"{}\" is not UTF-8, so only GGUF can hold it; rename the tensor",
+           valid_utf8(name));
+    }
     extents.back().bytes += meta.byte_size();
     list.push_back({std::move(name), std::move(meta), {}});
     return list.size() - 1;

@@ -32,6 +32,10 @@ class Describer {
 
   void apply(const Json& description) {
     for (const auto& [name, entry] : description.members()) describe(name, entry);
+  }
+
+  /// The arrays that have become parameters. It comes last.
+  void remove_parts() {
     std::erase_if(file_.tensors,
                   [&](const StoredTensor& array) { return parts_.contains(array.name); });
   }
@@ -99,20 +103,26 @@ class Describer {
   std::unordered_set<std::string> parts_;
 };
 
-TensorFile described(TensorFile file) {
-  const auto version = file.metadata.extract(kVersionKey);
-  if (!version) return file;
-  const std::string path = file.files[0].string();
-  if (version.mapped() != kTensorFormatVersion) {
-    fail(
-        ErrorCode::Unsupported,
-        "{} is in version {} of bitlathe's format, and this bitlathe reads version {}; use a later "
-        "one",
-        path, version.mapped(), kTensorFormatVersion);
-  }
-  Describer(file).apply(
-      Json::parse(file.metadata[kDescriptionKey], fmt::format("{} in {}", kDescriptionKey, path)));
+/// Each shard describes its own tensors, and `later` has what all but the first say.
+TensorFile described(TensorFile file, std::multimap<std::string, std::string> later = {}) {
+  if (!file.metadata.contains(kVersionKey)) return file;
+  later.insert(file.metadata.extract(kVersionKey));
+  later.emplace(kDescriptionKey, std::move(file.metadata[kDescriptionKey]));
   file.metadata.erase(kDescriptionKey);
+  const std::string path = file.files[0].string();
+  for (const auto& [key, version] : later) {
+    if (key != kVersionKey || version == kTensorFormatVersion) continue;
+    fail(ErrorCode::Unsupported,
+         "{} is in version {} of bitlathe's format, and this bitlathe reads version {}; use a "
+         "later one",
+         path, version, kTensorFormatVersion);
+  }
+  Describer describer(file);
+  for (const auto& [key, text] : later) {
+    if (key == kDescriptionKey)
+      describer.apply(Json::parse(text, fmt::format("{} in {}", key, path)));
+  }
+  describer.remove_parts();
   return file;
 }
 
@@ -120,7 +130,8 @@ TensorFile from_safetensors(SafetensorsModel model) {
   return described({.container = Container::Safetensors,
                     .metadata = std::move(model.metadata),
                     .tensors = std::move(model.tensors),
-                    .files = std::move(model.files)});
+                    .files = std::move(model.files)},
+                   std::move(model.later_metadata));
 }
 
 TensorFile from_npz(const std::filesystem::path& path) {

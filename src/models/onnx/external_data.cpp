@@ -10,18 +10,7 @@
 #include "files/io/paths.h"
 
 namespace bitlathe::onnx {
-namespace {
-
 namespace fs = std::filesystem;
-
-/// Every file of a snapshot in the Hub's cache is a link into such a folder.
-bool is_hub_blob(const fs::path& path) {
-  std::error_code ignored;
-  const fs::path folder = fs::canonical(path, ignored).parent_path();
-  return folder.filename() == "blobs" || folder.parent_path().filename() == "blobs";
-}
-
-}  // namespace
 
 std::string ExternalData::Range::read() const {
   std::string bytes(length, '\0');
@@ -41,7 +30,7 @@ fs::path ExternalData::find(std::string_view tensor, const std::string& location
     fail(ErrorCode::Io, "{} keeps its weights in {}, which is missing; copy that file too",
          model_.string(), path.string());
   }
-  if (!lies_within(path, model_.parent_path() / ".") && !is_hub_blob(path)) {
+  if (!lies_with_model(path, model_.parent_path())) {
     fail(ErrorCode::BadFile,
          "{} keeps its weights in {}, a link to outside the model's folder; if you trust it, put "
          "the file itself there",

@@ -49,7 +49,7 @@ std::string Value::type_text() const {
   return fmt::format("{} [{}]", dtype_name(*dtype), fmt::join(sizes, ", "));
 }
 
-bool Node::is(std::string_view ops) const { return std::ranges::count(split(ops, ' '), op) != 0; }
+bool Node::is(std::string_view ops) const { return lists_word(ops, op); }
 
 std::string Model::new_name(const std::string& wanted) {
   std::string name = wanted;

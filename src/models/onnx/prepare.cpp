@@ -32,12 +32,19 @@ bool is_foldable(const Node& node, const Model& model, const Links& links) {
       node.op.starts_with("Random") || node.is("Bernoulli Multinomial Dropout")) {
     return false;
   }
+  const auto elements_of = [&](const std::string& name) -> std::optional<double> {
+    const std::optional<Shape> shape = model.value(name).fixed_shape();
+    return shape ? std::optional<double>(saturating_product(*shape)) : std::nullopt;
+  };
+  // A result that is larger than its inputs, such as a mask, would make the file grow.
+  const bool spreads = node.is("ConstantOfShape Expand Tile Range EyeLike OneHot Trilu");
+  double given = node.op == "Constant" ? INFINITY : 0;
+  for (const std::string& input : node.inputs)
+    given += spreads || input.empty() ? 0 : elements_of(input).value_or(INFINITY);
   return std::ranges::all_of(node.outputs, [&](const std::string& output) {
-    const Value value = model.value(output);
-    const std::optional<Shape> shape = value.fixed_shape();
-    const bool is_small = shape && saturating_product(*shape) <= kMostSpreadElements;
-    return value.dtype && std::ranges::count(links.readers(output), nullptr) == 0 &&
-           (is_small || !node.is("ConstantOfShape Expand Tile Range EyeLike OneHot Trilu"));
+    const std::optional<double> elements = elements_of(output);
+    return model.value(output).dtype && std::ranges::count(links.readers(output), nullptr) == 0 &&
+           (elements ? *elements <= std::max<double>(given, kMostSpreadElements) : !spreads);
   });
 }
 

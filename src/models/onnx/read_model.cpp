@@ -208,7 +208,10 @@ class Reader {
            path_.string());
     }
     for (const auto& opset : proto.opset_import()) {
-      if (is_own_domain(opset.domain())) model_.original_opset = opset.version();
+      if (!is_own_domain(opset.domain())) continue;
+      if (opset.version() < 1 || opset.version() > INT_MAX)
+        fail(ErrorCode::BadFile, "{} is damaged: its opset is {}", path_.string(), opset.version());
+      model_.original_opset = opset.version();
     }
     return proto;
   }

@@ -1,6 +1,7 @@
 // PEFT adapters, and the model that each makes of its base.
 #pragma once
 
+#include <deque>
 #include <filesystem>
 #include <map>
 #include <optional>
@@ -36,9 +37,9 @@ struct Adapter {
   /// Names are PyTorch's, with a ".base_layer" for each wrapper that lies around this one.
   std::map<std::string, AdaptedModule> modules;
   /// Tensors of the base that were saved whole. A tensor that is tied to one changes with it.
-  std::vector<StoredTensor> overwritten;
+  std::deque<StoredTensor> overwritten;
   /// Those of modules_to_save, which PEFT copies before it trains them, so that a tie is cut.
-  std::vector<StoredTensor> copied;
+  std::deque<StoredTensor> copied;
 };
 
 /// The adapter that lies beside the checkpoint, if there is one, and then those of `folders`.

@@ -49,10 +49,6 @@ bool is_set(const Json& setting) {
   return setting.is_array() ? !setting.items().empty() : static_cast<bool>(setting);
 }
 
-bool is_among(std::string_view words, std::string_view word) {
-  return std::ranges::count(split(words, ' '), word) != 0;
-}
-
 void require_plain_lora(const Json& settings) {
   if (settings["peft_type"].text_or("") != "LORA") {
     settings["peft_type"].refuse(
@@ -69,7 +65,8 @@ void require_plain_lora(const Json& settings) {
             : fmt::format("{} changes from token to token, so it cannot be merged", variant.name));
   }
   const Json start = settings["init_lora_weights"];
-  if (start.is_text() && !is_among("gaussian eva mica nora orthogonal", lower_case(start.text()))) {
+  if (start.is_text() &&
+      !lists_word("gaussian eva mica nora orthogonal", lower_case(start.text()))) {
     start.refuse(
         ErrorCode::Unsupported,
         fmt::format("such an adapter was trained on changed base weights, so {}", kPeftRoute));
@@ -146,7 +143,7 @@ bool AdapterConfig::lists(std::string_view key, std::string_view module) const {
 std::vector<std::string> AdapterConfig::warnings() const {
   std::vector<std::string> warnings;
   for (const auto& [key, value] : settings_.members()) {
-    if (!is_set(value) || is_among(kKnownKeys, key)) continue;
+    if (!is_set(value) || lists_word(kKnownKeys, key)) continue;
     warnings.push_back(
         fmt::format("bitlathe does not know {} in {}, and merges a plain LoRA without it",
                     json_quoted(key), kAdapterConfigName));

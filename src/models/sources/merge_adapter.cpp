@@ -152,8 +152,7 @@ class Merger {
   /// An adapter changes a tied head apart from the embedding, so each needs a tensor of its own.
   /// If they end up equal, the family ties them again.
   void find_tied_pair() {
-    constexpr std::string_view kTied = "tie_word_embeddings";
-    if (!config_.flag(kTied) && !config_.top()[kTied].flag_or(false)) return;
+    if (!config_.may_be_tied()) return;
     const auto is_changed = [&](const std::string& weight) {
       const auto is_it = [&](const std::string& name) {
         return weights_.plain_name(name) == weight;

@@ -28,8 +28,10 @@ bool serves_activations(std::string_view name) {
       "activation_scale", "qscale_act",       "kv_scale",
       "prob_scale",       "q_scale",          "k_scale",
       "v_scale",          "q_zero_point",     "k_zero_point",
-      "v_zero_point",     "k_bias",           "v_bias"};
+      "v_zero_point"};
   const std::string_view last = name.substr(name.rfind('.') + 1);
+  // ModelOpt's offsets for the cache. Elsewhere, as in VideoMAE, these names are trained biases.
+  if (name.ends_with("k_proj.k_bias") || name.ends_with("v_proj.v_bias")) return true;
   // Fused experts put the weight's name in front.
   return std::ranges::count(kNames, last) != 0 || last.ends_with("_proj_activation_scale") ||
          last.ends_with("_proj_input_scale");

@@ -136,6 +136,7 @@ PlannedFiles CheckpointOutput::calibrate(const std::shared_ptr<FolderJob>& job,
   if (std::string index = lay_out_folder(*job, largest_inputs, plan); !index.empty())
     texts[std::string(kSafetensorsIndexName)] = std::move(index);
   warn_of_large_parts(recipe_.part_bytes, plan);
+  warn_of_companions(job->folder, job->file.files, plan.warnings);
   const auto finish = [from = job->folder, texts](const OutputFile& weights) {
     complete_folder(from, weights.temporary_path().parent_path(), texts);
   };

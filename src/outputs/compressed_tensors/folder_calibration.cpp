@@ -31,6 +31,7 @@ Workload folder_workload(const FolderJob& job, const CheckpointTrace& trace) {
       .rounded_bytes = bytes,
       .output_bytes = bytes,
       .measures_costs = !job.recipe.size.empty(),
+      .locates_loss = job.recipe.locates_loss,
       .smooths = job.recipe.smooths,
       .limit_smoothing = std::bind_front(&CheckpointTrace::limit_smoothing, &trace)};
   std::set<std::string> weights;
@@ -85,8 +86,7 @@ FolderCalibration::FolderCalibration(FolderJob& job, PlannedFiles& planned, cons
   if (recipe.smooths) require_smoothable(trace_->model());
 
   const CalibrationRecipe& wanted = *recipe.calibration;
-  const TextSource source(wanted.data, wanted.tokens != 0 ? wanted.tokens : kDefaultTokens,
-                          wanted.chunk_tokens, wanted.adds_own_text);
+  const TextSource source(wanted.data, wanted.tokens, wanted.chunk_tokens, wanted.adds_own_text);
   const Workload workload = folder_workload(job, *trace_);
   const std::filesystem::path output = named_folder(recipe.output);
   if (!recipe.dry_run) {

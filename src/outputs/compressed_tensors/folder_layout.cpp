@@ -7,7 +7,9 @@
 #include <bit>
 
 #include "codecs/scales.h"
+#include "core/fail.h"
 #include "core/sizes.h"
+#include "files/io/limits.h"
 
 namespace bitlathe {
 namespace {
@@ -163,6 +165,11 @@ std::string lay_out_folder(const FolderJob& job, const std::map<std::size_t, flo
       shard_starts(tensors, job.recipe.part_bytes, lay_out_safetensors(metadata, {}).file_size + 8);
 
   const std::size_t shards = starts.size() - 1;
+  if (shards > limits::kModelFiles) {
+    fail(ErrorCode::LimitExceeded,
+         "the model would have {} shards, and the limit is {}; give a larger --split-size", shards,
+         limits::kModelFiles);
+  }
   std::vector<std::string> index;
   std::size_t total = 0;
   plan.parts.clear();

@@ -128,7 +128,8 @@ void fit_folder_to_size(FolderJob& job, const CheckpointTrace& trace,
   // Headers depend on the choice, so what they add is taken from the room, until all of it fits.
   const std::size_t limit = parse_size(job.recipe.size, count_weights(job.file.tensors));
   const std::vector<SchemeUnit> smallest = job.units;
-  for (std::size_t room = limit - folder_bytes(job); room != 0;) {
+  const std::size_t smallest_bytes = folder_bytes(job);
+  for (std::size_t room = limit - smallest_bytes; room != 0;) {
     const std::vector<std::size_t> chosen = choose_within(items, least + room);
     for (std::size_t i = 0; i < chosen.size(); ++i) {
       if (!job.units[i].is_free) continue;
@@ -137,8 +138,12 @@ void fit_folder_to_size(FolderJob& job, const CheckpointTrace& trace,
           fmt::format("adds about {:.2g} to the KL divergence", items[i][chosen[i]].cost);
     }
     const std::size_t bytes = folder_bytes(job);
-    if (bytes <= limit) return;
-    room -= std::min(room, std::max(bytes - limit, room / 1000));
+    // A folder that is all float would have no scheme for its config to name.
+    const bool is_all_float = std::ranges::none_of(
+        job.units, [](const SchemeUnit& unit) { return unit.scheme.has_value(); });
+    if (bytes <= limit && !is_all_float) return;
+    if (is_all_float) room = std::min(room, bytes - std::min(bytes, smallest_bytes));
+    room -= std::min(room, std::max(bytes > limit ? bytes - limit : 1, room / 1000));
   }
   job.units = smallest;
 }

@@ -196,8 +196,7 @@ void GgufOutput::run_calibration(Draft& draft, const Context& context) const {
   // Sizes come last.
   const std::optional<SizeTarget>& any_target = draft.targets.back();
   const CalibrationRecipe& wanted = *recipe_.calibration;
-  const TextSource source(wanted.data, wanted.tokens != 0 ? wanted.tokens : kDefaultTokens,
-                          wanted.chunk_tokens, wanted.adds_own_text);
+  const TextSource source(wanted.data, wanted.tokens, wanted.chunk_tokens, wanted.adds_own_text);
   const std::uint64_t model_sum = model_checksum(model, context);
   // A dry run must leave the output's folder, and any work of an interrupted run there, alone.
   draft.planned.work = std::make_shared<WorkFolder>(

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "files/io/limits.h"
+#include "files/stored/decoded.h"
 #include "models/embedder.h"
 
 namespace bitlathe::families {
@@ -14,26 +15,6 @@ namespace {
 
 constexpr std::string_view kHead = "lm_head.weight";
 constexpr std::string_view kTied = "tie_word_embeddings";
-
-bool hold_the_same(const StoredTensor& a, const StoredTensor& b) {
-  if (a.meta != b.meta) return false;
-  const std::size_t row_bytes = a.meta.byte_size() / a.meta.shape()[0];
-  const std::size_t step = ((std::size_t{1} << 18) / row_bytes + 1) * row_bytes;
-  std::string from_a;
-  std::string from_b;
-  for (std::size_t offset = 0; offset < a.meta.byte_size() && from_a == from_b; offset += step) {
-    from_a.resize(std::min(step, a.meta.byte_size() - offset));
-    from_b.resize(from_a.size());
-    a.read(offset, std::as_writable_bytes(std::span(from_a)));
-    b.read(offset, std::as_writable_bytes(std::span(from_b)));
-  }
-  return from_a == from_b;
-}
-
-/// A multimodal config may say so in either place.
-bool may_be_tied(const ModelConfig& config) {
-  return config.flag(kTied) || config.top()[kTied].flag_or(false);
-}
 
 /// Saved by a class such as LlamaModel, which ends at the last norm.
 bool is_saved_without_head(const ModelConfig& config) {
@@ -132,12 +113,12 @@ std::vector<std::size_t> read_layer_types(const Settings& config, std::size_t la
 }
 
 void add_embedding(const Conversion& c, const Decoder& d, std::string_view source) {
-  const bool head_alone = may_be_tied(c.config) && c.has(kHead) && !c.has(source);
+  const bool head_alone = c.config.may_be_tied() && c.has(kHead) && !c.has(source);
   c.copy(head_alone ? kHead : source, "token_embd.weight", {d.vocabulary, d.width});
 }
 
 void add_head(const Conversion& c, const Decoder& d, std::string_view embedding) {
-  const bool tied = may_be_tied(c.config);
+  const bool tied = c.config.may_be_tied();
   if (tied && !(c.has(kHead) && c.has(embedding))) return;
   if (!c.has(kHead) && SentenceModules(c.config).pooling) return;
   if (!c.has(kHead) && is_saved_without_head(c.config)) {
