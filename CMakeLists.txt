@@ -6,7 +6,7 @@ project(bitlathe VERSION 0.1.0 LANGUAGES CXX)
 
 option(BITLATHE_BUILD_TESTS "Build the tests and benchmarks, which need llama.cpp as an oracle" OFF)
 option(BITLATHE_BUILD_PYTHON "Build the Python package, which needs nanobind" OFF)
-option(BITLATHE_SANITIZE "Build with ASan and UBSan, and add the fuzzer to the tests" OFF)
+set(BITLATHE_SANITIZE OFF CACHE STRING "ON for ASan, UBSan and the fuzzer, or `threads` for TSan")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)

@@ -1,18 +1,16 @@
-# For `pip install`. Distributions still ship a Highway that is too old, so where none is installed
-# but a conda installer is, the compiler and libraries come from conda-forge, into the build folder.
-option(BITLATHE_CONDA_TOOLCHAIN "Let pip builds take what is missing from conda-forge" ON)
-# This header came with Highway 1.3.
-find_file(recent_highway hwy/auto_tune.h PATHS $ENV{CONDA_PREFIX}/include /usr/local/include /usr/include)
-find_program(installer NAMES micromamba mamba conda)
-if(BITLATHE_CONDA_TOOLCHAIN AND installer AND NOT recent_highway)
-  set(toolchain ${CMAKE_BINARY_DIR}/toolchain)
-  message(STATUS "Taking the compiler and libraries from conda-forge with ${installer}")
-  if(NOT EXISTS ${toolchain}/bin/g++)
-    execute_process(COMMAND ${installer} create --yes --quiet --prefix ${toolchain}
-      --override-channels --channel conda-forge
-      cxx-compiler binutils "libhwy>=1.3" tbb-devel cli11 nlohmann_json fmt zlib
-      COMMAND_ERROR_IS_FATAL ANY)
-  endif()
+# For `pip install`. The compiler, libraries and runtimes come from conda-forge, so that the wheel is
+# the same whatever the machine has, and runs on older systems than the one that built it.
+option(BITLATHE_CONDA_TOOLCHAIN "Let pip builds install their own compiler and libraries" ON)
+set(BITLATHE_TOOLCHAIN_FOLDER ${CMAKE_SOURCE_DIR}/build/toolchain CACHE PATH "Where they are kept")
+if(BITLATHE_CONDA_TOOLCHAIN)
+  set(toolchain ${BITLATHE_TOOLCHAIN_FOLDER})
+  execute_process(COMMAND bash ${CMAKE_SOURCE_DIR}/tools/wheel_toolchain.sh ${toolchain}
+    COMMAND_ERROR_IS_FATAL ANY)
   set(CMAKE_CXX_COMPILER ${toolchain}/bin/g++ CACHE FILEPATH "")
+  # An active conda environment has its own headers in these.
+  foreach(variable CMAKE_PREFIX_PATH CPPFLAGS CXXFLAGS LDFLAGS)
+    unset(ENV{${variable}})
+  endforeach()
+  set(ENV{CONDA_PREFIX} ${toolchain})
   list(PREPEND CMAKE_PREFIX_PATH ${toolchain})
 endif()

@@ -1,9 +1,11 @@
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module
+  OPTIONAL_COMPONENTS Development.SABIModule)
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(bitlathe_python NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
+# From Python 3.12 on, one module serves every release.
+nanobind_add_module(bitlathe_python STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
   src/module.cpp src/tensors.cpp src/commands.cpp)
 # The module takes the stand-in for ONNX. Python's `onnx` package registers the same protobuf
 # messages as the C++ library, and a process that loads both aborts. See _program.py.
@@ -33,12 +35,5 @@ add_custom_target(python_stubs
   DEPENDS bitlathe_python)
 
 if(SKBUILD)
-  find_program(BITLATHE_PATCHELF patchelf REQUIRED)
-  install(TARGETS bitlathe_python bitlathe_cli DESTINATION bitlathe COMPONENT python)
-  install(CODE "
-    set(patchelf [[${BITLATHE_PATCHELF}]])
-    set(strip [[${CMAKE_STRIP}]])
-    set(module [[$<TARGET_FILE:bitlathe_python>]])
-    set(command [[$<TARGET_FILE:bitlathe_cli>]])
-    include([[${PROJECT_SOURCE_DIR}/cmake/wheel_libraries.cmake]])" COMPONENT python)
+  include(${PROJECT_SOURCE_DIR}/cmake/wheel_contents.cmake)
 endif()

@@ -4,9 +4,11 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+from conftest import Command
 from generated import TEXT, write_checkpoint, write_llama_gguf
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -44,44 +46,52 @@ def test_examples_run(bitlathe, tmp_path, page):
         assert result.returncode == 0 and result.stdout, (arguments, result.stderr)
 
 
-def run_python_examples(page):
+@pytest.fixture
+def product(bitlathe):
+    """The command, and a Python that has the package. distribution.py gives a wheel's instead."""
+    python = Command()
+    python.path = sys.executable
+    return bitlathe, python
+
+
+def run_python_examples(python, page, folder):
+    """Gives what they print."""
     blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
-    assert blocks
-    exec("\n".join(blocks), {})
+    result = python.run("-c", "\n".join(blocks), cwd=folder)
+    assert blocks and result.returncode == 0, result.stderr
+    return result.stdout
 
 
-def test_the_examples_for_pytorch_run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    run_python_examples("docs/pytorch.md")
+def test_the_examples_for_pytorch_run(product, tmp_path):
+    run_python_examples(product[1], "docs/pytorch.md", tmp_path)
 
 
 @pytest.mark.models
-def test_the_guide_for_llama_cpp(bitlathe, tmp_path, monkeypatch):
+def test_the_guide_for_llama_cpp(product, tmp_path, monkeypatch):
+    bitlathe, _ = product
     # Spinning threads would crawl beside the other tests.
     monkeypatch.setenv("OMP_WAIT_POLICY", "passive")
-    shutil.copy(ROOT / "README.md", tmp_path)
-    for arguments in examples("docs/guide-llama-cpp.md", "./dev run"):
+    shutil.copy(ROOT / "README.md", tmp_path / "text.txt")
+    for arguments in examples("docs/guide-llama-cpp.md", "bitlathe"):
         report = bitlathe(*arguments, cwd=tmp_path)
     assert report["kl_divergence"] < 0.1
-    (command,) = examples("docs/guide-llama-cpp.md", "./dev exec")
+    (arguments,) = examples("docs/guide-llama-cpp.md", "llama-completion")
+    command = ["llama-completion", *arguments]
     assert "Paris" in subprocess.check_output(command, cwd=tmp_path, text=True)
 
 
 @pytest.mark.models
-def test_the_guide_for_vllm(bitlathe, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    shutil.copy(ROOT / "README.md", tmp_path)
-    (arguments,) = examples("docs/guide-vllm.md", "./dev run")
-    assert bitlathe(*arguments)["kl_divergence"] < 0.5
-    run_python_examples("docs/guide-vllm.md")
-    assert "Paris" in capsys.readouterr().out
+def test_the_guide_for_vllm(product, tmp_path):
+    bitlathe, python = product
+    shutil.copy(ROOT / "README.md", tmp_path / "text.txt")
+    (arguments,) = examples("docs/guide-vllm.md", "bitlathe")
+    assert bitlathe(*arguments, cwd=tmp_path)["kl_divergence"] < 0.5
+    assert "Paris" in run_python_examples(python, "docs/guide-vllm.md", tmp_path)
 
 
 @pytest.mark.models
-@pytest.mark.filterwarnings("ignore")
-def test_the_guide_for_pytorch_and_onnx(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    run_python_examples("docs/guide-pytorch-onnx.md")
+def test_the_guide_for_pytorch_and_onnx(product, tmp_path):
+    run_python_examples(product[1], "docs/guide-pytorch-onnx.md", tmp_path)
 
 
 @pytest.mark.models
