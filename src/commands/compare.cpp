@@ -220,7 +220,7 @@ Report compare_pair(const CompareFilesOptions& options, TensorFile original,
   append(report.summary, compared_sizes(total_size(original.files), total_size(quantized.files)));
   report.summary.push_back(bits_per_weight_field(totals.bytes(), totals.weights()));
   append(report.summary, error_fields(overall));
-  report.tables = {tensors, totals.table(), matching.unmatched};
+  report.tables = list_tables(std::move(tensors), totals.table(), std::move(matching.unmatched));
   return report;
 }
 

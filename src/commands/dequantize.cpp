@@ -56,7 +56,7 @@ Report dequantize_tensors(const std::string& input, const std::filesystem::path&
                   count_field("copied", "tensors copied", tensors.rows.size() - decoded),
                   bytes_field("input_bytes", "input size", planned.input_bytes),
                   bytes_field("output_bytes", "output size", plan.file_size())},
-      .tables = {tensors}};
+      .tables = list_tables(std::move(tensors))};
   if (to_folder) warn_of_companions(file.files[0].parent_path() / ".", file.files, report.warnings);
   if (decoded == 0) report.warnings.push_back(fmt::format("{} has no quantized tensors", input));
   return report;

@@ -67,7 +67,7 @@ Report inspect_file(const std::string& input, const Context& context) {
                       count_field("weights", "weights", totals.weights()),
                       bytes_field("input_bytes", "size", total_size(file.files)),
                       bits_per_weight_field(totals.bytes(), totals.weights())},
-          .tables = {metadata, tensors, totals.table()},
+          .tables = list_tables(std::move(metadata), std::move(tensors), totals.table()),
           .warnings = warnings};
 }
 

@@ -101,7 +101,7 @@ Report report_plan(std::string_view input, const std::filesystem::path& output, 
                     count_field("weights", "weights", totals.weights())};
   append(report.summary, written_sizes(input_bytes, plan.file_size()));
   report.summary.push_back(bits_per_weight_field(totals.bytes(), totals.weights()));
-  report.tables = {tensors, totals.table(), fallback_table(plan)};
+  report.tables = list_tables(std::move(tensors), totals.table(), fallback_table(plan));
   if (!dry_run) {
     append(report.summary, error_fields(overall));
     report.tables.push_back(worst_table(plan, *measures));

@@ -60,6 +60,7 @@ Record tensor_fields(std::string_view name, const Shape& shape, DType from, DTyp
 }
 
 void append(Record& record, const Record& more) {
+  record.reserve(record.size() + more.size());
   record.insert(record.end(), more.begin(), more.end());
 }
 

@@ -30,6 +30,14 @@ Record tensor_fields(std::string_view name, const Shape& shape, DType from, DTyp
 
 void append(Record& record, const Record& more);
 
+/// A list in braces would copy each table twice, and one may have a row for each of many tensors.
+template <class... Tables>
+std::vector<Table> list_tables(Tables... tables) {
+  std::vector<Table> list;
+  (list.push_back(std::move(tables)), ...);
+  return list;
+}
+
 /// The relative error and the signal-to-noise ratio are shown; the others are for JSON alone.
 Record error_fields(const ErrorMeasures& measures);
 
