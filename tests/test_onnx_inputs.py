@@ -260,9 +260,9 @@ def test_no_error_is_reported_where_nothing_can_be_compared(bitlathe, tmp_path, 
     samples[:, 3] = np.nan
     np.save(data, samples)
     models = [one_product(tmp_path / f"{seed}.onnx", seed) for seed in (1, 2)]
-    assert "only NaN" in bitlathe.fails("compare", *models, "--data", data)
+    assert "NaN or infinite" in bitlathe.fails("compare", *models, "--data", data)
     flags = ("--scheme=int4", "--validation", data, "--max-error=0.0001")
-    assert "only NaN" in bitlathe.fails("quantize", models[0], "-o", output, *flags)
+    assert "NaN or infinite" in bitlathe.fails("quantize", models[0], "-o", output, *flags)
 
 
 def test_an_impossible_opset_is_refused(bitlathe, tmp_path):

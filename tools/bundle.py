@@ -70,7 +70,7 @@ def with_own_versions(binary: bytes) -> bytes:
 
 
 def without_unique_symbols(binary: bytes) -> bytes:
-    """Makes weak each symbol that the loader would share in the whole process, whatever its version.
+    """Makes weak each symbol that the loader would share in the process, whatever its version.
 
     Two copies of libstdc++ would share the numbers of some locale facets, and crash in streams.
     """

@@ -83,9 +83,10 @@ void Hessian::update(std::span<const float> inputs, const Context& context) {
 }
 
 std::size_t band_width(std::size_t columns, std::size_t widest) {
-  constexpr std::size_t kLongestBlock = 256;
+  // No type's block then lies in two bands.
+  constexpr std::size_t kBandMultiple = 256;
   const std::size_t bands = divide_up(columns, widest);
-  return std::min(columns, round_up(divide_up(columns, bands), kLongestBlock));
+  return std::min(columns, round_up(divide_up(columns, bands), kBandMultiple));
 }
 
 Hessian HessianAccess::banded(std::size_t columns, std::size_t width) {

@@ -229,8 +229,8 @@ void OutputErrors::require_numbers() const {
   if (!measures_nothing()) return;
   fail(ErrorCode::BadFile, "nothing can be measured, since {}",
        outputs_.empty() ? "no output is a tensor of numbers"
-                        : "the float model gives only NaN or infinity on these samples; check that "
-                          "they are finite, and prepared as the model takes them");
+                        : "the float model's outputs are NaN or infinite on every sample; check "
+                          "that the samples are finite, and prepared as the model takes them");
 }
 
 double OutputErrors::worst() const {

@@ -10,7 +10,7 @@ namespace bitlathe {
 
 LosslessTypes lossless_types(const StoredTensor& tensor) {
   using enum DType;
-  constexpr std::size_t kSampledRows = 8;
+  constexpr std::size_t kTriedRows = 8;
   const std::size_t columns = tensor.meta.row_length();
   if (codec_of(tensor.meta.dtype()).kind != CodecKind::Float || tensor.meta.numel() <= columns)
     return {};
@@ -22,8 +22,8 @@ LosslessTypes lossless_types(const StoredTensor& tensor) {
   std::vector<float> buffer;
   float low = 0;
   float high = 0;
-  for (std::size_t i = 0; i < kSampledRows && !types.empty(); ++i) {
-    const std::size_t first = (2 * i + 1) * rows / (2 * kSampledRows) * columns;
+  for (std::size_t i = 0; i < kTriedRows && !types.empty(); ++i) {
+    const std::size_t first = (2 * i + 1) * rows / (2 * kTriedRows) * columns;
     const auto row = read_strip(values, {0, first, std::min(columns, Strips::kValues)}, buffer);
     std::erase_if(types,
                   [&](DType dtype) { return !lies_on_levels(*codec_of(dtype).block_format, row); });

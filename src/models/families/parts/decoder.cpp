@@ -129,7 +129,7 @@ void add_head(const Conversion& c, const Decoder& d, std::string_view embedding)
   const Shape shape = {d.vocabulary, d.width};
   StoredTensor head = c.take(kHead, shape);
   if (tied && hold_the_same(head, c.take(embedding, shape))) return;
-  if (tied && c.config.top()[kTied].flag_or(true)) {
+  if (c.config.top()[kTied].flag_or(c.config.flag(kTied))) {
     c.warn("config.json ties lm_head.weight to the embedding, but the two differ; both are kept");
   }
   c.add("output.weight", std::move(head));
