@@ -25,6 +25,7 @@ def fuzz(target, seconds):
         command.append(f"-max_total_time={seconds}" if seconds else "-runs=0")
         # The protobuf library is built without the notes that ASan keeps on its lists.
         settings = {"BITLATHE_FUZZ_TARGET": target, "ASAN_OPTIONS": "detect_container_overflow=0"}
+        settings["BITLATHE_FUZZ_CHECKPOINTS"] = scratch
         status = subprocess.run(command, stderr=output, env=os.environ | settings).returncode
     lines = log.read_text(errors="replace").splitlines()
     print(f"{target}:", *lines[-60 if status else -1 :], sep="\n  " if status else " ", flush=True)

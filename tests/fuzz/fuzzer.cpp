@@ -11,6 +11,8 @@
 
 #include "bitlathe/commands.h"
 #include "bitlathe/files.h"
+#include "calibrate/text_file.h"
+#include "calibrate/work_folder.h"
 #include "core/memory.h"
 #include "core/text.h"
 #include "engine/size_allocation.h"
@@ -120,12 +122,71 @@ void fuzz_imatrix(std::string_view bytes) {
   }
 }
 
-void fuzz_checkpoint(std::string_view bytes) {
-  write_files(bytes);
+/// Everything that reads the checkpoint in the scratch folder.
+void read_checkpoint() {
   quantize_to(scratch, "out.gguf", "q8_0");
+  fs::remove(scratch / "out.gguf");
   const fs::path folder = fs::path(scratch) += "-out";
   attempt([&] { render(quantize_file({.input = scratch, .output = folder}, one_thread)); });
   fs::remove_all(folder);
+}
+
+void fuzz_checkpoint(std::string_view bytes) {
+  write_files(bytes);
+  read_checkpoint();
+}
+
+void fuzz_packed(std::string_view bytes) {
+  fuzz_checkpoint(bytes);
+  attempt([&] { render(inspect_file(scratch, one_thread)); });
+  render(dequantize_file(scratch, scratch / "floats.safetensors", one_thread));
+}
+
+/// The first line names a folder of BITLATHE_FUZZ_CHECKPOINTS, and the rest replaces its config.
+/// The weights would take up the whole input, and nearly all the mutations.
+void fuzz_config(std::string_view bytes) {
+  static const char* const checkpoints = std::getenv("BITLATHE_FUZZ_CHECKPOINTS");
+  const std::string_view name = bytes.substr(0, bytes.find('\n'));
+  for (const fs::directory_entry& folder : fs::directory_iterator(checkpoints)) {
+    if (folder.path().filename() != name) continue;
+    write_file("config.json", bytes.substr(name.size()));
+    for (const fs::path& file : fs::directory_iterator(folder)) {
+      if (file.filename() != "config.json") fs::create_symlink(file, scratch / file.filename());
+    }
+    attempt([&] {
+      render(quantize_file({.input = scratch,
+                            .output = scratch / "out.gguf",
+                            .scheme = "f16",
+                            .dry_run = true,
+                            .mmproj = scratch / "projector.gguf"},
+                           one_thread));
+    });
+    quantize_to(scratch, "out.gguf", "f16");
+  }
+}
+
+void fuzz_text(std::string_view bytes) {
+  for (const char* name : {"text.txt", "text.jsonl"}) {
+    for (const std::size_t wanted : {100, 100'000})
+      attempt([&] { read_text_file(write_file(name, bytes), wanted); });
+  }
+}
+
+/// The input is laid over a saved piece, and also stands in for the folder's own mark. A piece must
+/// then be missing, or as it was saved.
+void fuzz_work(std::string_view bytes) {
+  const std::vector<char> saved(100, 'a');
+  fs::path folder;
+  {
+    const WorkFolder work(scratch / "out.gguf", 1, WorkFolder::Use::Own);
+    work.save("piece", saved);
+    folder = work.path();
+  }
+  std::fstream(folder / "piece", std::ios::in | std::ios::out | std::ios::binary) << bytes;
+  if (bytes.starts_with('f')) std::ofstream(folder / "fingerprint", std::ios::binary) << bytes;
+  if (bytes.starts_with('t')) fs::resize_file(folder / "piece", bytes.size());
+  const WorkFolder work(scratch / "out.gguf", 1, WorkFolder::Use::Own);
+  if (work.load<char>("piece").value_or(saved) != saved) std::abort();
 }
 
 void fuzz_tokenizer(std::string_view bytes) {
@@ -167,14 +228,13 @@ void fuzz_onnx(std::string_view bytes) {
 }
 
 const std::map<std::string_view, void (*)(std::string_view)> targets = {
-    {"checkpoint", fuzz_checkpoint},
-    {"gguf", fuzz_gguf},
-    {"imatrix", fuzz_imatrix},
-    {"numpy", fuzz_numpy},
-    {"onnx", fuzz_onnx},
-    {"options", fuzz_options},
-    {"safetensors", fuzz_safetensors},
-    {"tokenizer", fuzz_tokenizer}};
+    {"adapter", fuzz_checkpoint}, {"checkpoint", fuzz_checkpoint},
+    {"config", fuzz_config},      {"gguf", fuzz_gguf},
+    {"imatrix", fuzz_imatrix},    {"numpy", fuzz_numpy},
+    {"onnx", fuzz_onnx},          {"options", fuzz_options},
+    {"packed", fuzz_packed},      {"safetensors", fuzz_safetensors},
+    {"text", fuzz_text},          {"tokenizer", fuzz_tokenizer},
+    {"work", fuzz_work}};
 
 }  // namespace
 }  // namespace bitlathe

@@ -19,6 +19,14 @@ from tokenizers import pre_tokenizers
 
 ROOT = Path(__file__).resolve().parents[2]
 RANDOM = np.random.default_rng(0)
+USUAL_CONFIG = {"vocab_size": 260, "hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1}
+USUAL_CONFIG |= {
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 2,
+    "rope_theta": 1e4,
+}
+USUAL_CONFIG |= {"tie_word_embeddings": True, "bos_token_id": 0, "eos_token_id": 0}
 
 
 def floats(*shape, dtype="f4"):
@@ -190,9 +198,7 @@ def checkpoint_weights(family):
 
 
 def checkpoint_seeds(folder):
-    usual = {"vocab_size": 260, "hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1}
-    usual |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 2, "rope_theta": 1e4}
-    usual |= {"tie_word_embeddings": True, "bos_token_id": 0, "eos_token_id": 0}
+    usual = USUAL_CONFIG
     rope = {"factor": 8.0, "original_max_position_embeddings": 4}
     bands = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
     gpt2 = {"vocab_size": 260, "n_embd": 4, "n_head": 2, "n_layer": 1, "n_positions": 8}
@@ -216,13 +222,31 @@ def checkpoint_seeds(folder):
         if family == "mistral":
             files["model.safetensors.index.json"] = {"weight_map": dict.fromkeys(weights, shard)}
         yield bundle(files | {shard: safetensors.numpy.save(weights)})
-    files = {"config.json": configs["llama"] | {"model_type": "llama"}}
-    files["tokenizer.json"] = tokenizer_json()
-    yield from packed_seeds(files)
-    yield adapter_seed(files)
 
 
-def packed_seeds(files):
+def llama_files():
+    return {
+        "config.json": USUAL_CONFIG | {"model_type": "llama"},
+        "tokenizer.json": tokenizer_json(),
+    }
+
+
+def config_seeds(folder):
+    """The checkpoints themselves stay in `folder`."""
+    import transformers
+    from test_families import CASES
+
+    transformers.logging.disable_progress_bar()
+    for number, case in enumerate(CASES.values()):
+        written = case.write(folder / str(number))
+        if case.restyle:
+            case.restyle(written)
+        config = json.loads((written / "config.json").read_text())
+        yield f"{number}\n{json.dumps(config, separators=',:')}".encode()
+
+
+def packed_seeds(folder):
+    files = llama_files()
     integers = {"num_bits": 3, "group_size": 2, "symmetric": False}
     words = {"weight_packed": np.ones((4, 1), "i4"), "weight_shape": np.array([4, 4])}
     words |= {"weight_scale": floats(4, 2), "weight_zero_point": np.ones((1, 2), "i4")}
@@ -246,7 +270,7 @@ def packed_seeds(files):
         yield bundle(files | {"config.json": config, "model.safetensors": saved})
 
 
-def adapter_seed(files):
+def adapter_seeds(folder):
     settings = {"peft_type": "LORA", "r": 2, "use_dora": True, "modules_to_save": ["lm_head"]}
     settings |= {"rank_pattern": {"q_proj": 2}, "alpha_pattern": {"(q|v)_proj": 3}}
     settings["trainable_token_indices"] = [5]
@@ -255,9 +279,35 @@ def adapter_seed(files):
     shapes["model.embed_tokens.token_adapter.trainable_tokens_delta"] = (1, 4)
     shapes["lm_head.weight"] = (260, 4)
     tensors = {f"base_model.model.{n}": floats(*shape, dtype="f2") for n, shape in shapes.items()}
-    files = files | {"model.safetensors": safetensors.numpy.save(checkpoint_weights("llama"))}
+    files = llama_files() | {
+        "model.safetensors": safetensors.numpy.save(checkpoint_weights("llama"))
+    }
     files["adapter_config.json"] = settings
-    return bundle(files | {"adapter_model.safetensors": safetensors.numpy.save(tensors)})
+    yield bundle(files | {"adapter_model.safetensors": safetensors.numpy.save(tensors)})
+
+
+def text_seeds(folder):
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
+    parts = [{"type": "text", "text": "é"}, {"type": "image_url", "image_url": {"url": "a"}}]
+    turns = [{"role": "user", "content": parts}, {"role": "assistant", "tool_calls": [call]}]
+    turns.append({"role": "tool", "content": "2", "tool_call_id": "1"})
+    records = [
+        {"text": "a\r\nb"},
+        {"messages": turns, "tools": [{"type": "function", "function": {"name": "f"}}]},
+        {"conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]},
+        {"instruction": "a", "input": "b", "output": "c", "system": "d"},
+        {"prompt": "a", "completion": "b"},
+        {"prompt": turns[:1], "chosen": turns[1:], "rejected": turns[1:]},
+        turns,
+    ]
+    yield from (json.dumps(record).encode() + b"\n" for record in records)
+    yield "\r\n".join(map(json.dumps, records)).encode("utf-8-sig")
+    yield json.dumps(records[:4], indent=1).encode()
+    yield "Plain text, café.\r\n".encode()
+
+
+def work_seeds(folder):
+    return [b"", b"a" * 100, bytes(108), b"f", b"t" * 7]
 
 
 def options_seeds(folder):
@@ -297,12 +347,17 @@ def onnx_seeds(folder):
 
 
 TARGETS = {
+    "adapter": adapter_seeds,
     "checkpoint": checkpoint_seeds,
+    "config": config_seeds,
     "gguf": gguf_seeds,
     "imatrix": imatrix_seeds,
     "numpy": numpy_seeds,
     "onnx": onnx_seeds,
     "options": options_seeds,
+    "packed": packed_seeds,
     "safetensors": safetensors_seeds,
+    "text": text_seeds,
     "tokenizer": tokenizer_seeds,
+    "work": work_seeds,
 }
