@@ -46,7 +46,8 @@ if(BITLATHE_WITH_ONNX)
       src/models/onnx/proto_repairs.cpp src/models/onnx/write_model.cpp PROPERTIES
       COMPILE_DEFINITIONS "$<TARGET_PROPERTY:ONNX::onnx,INTERFACE_COMPILE_DEFINITIONS>"
       INCLUDE_DIRECTORIES "$<TARGET_PROPERTY:ONNX::onnx,INTERFACE_INCLUDE_DIRECTORIES>"
-      COMPILE_OPTIONS -O1)
+      # Under ThreadSanitizer, protobuf's headers lay messages out otherwise than its library does.
+      COMPILE_OPTIONS "-O1;$<$<STREQUAL:${BITLATHE_SANITIZE},threads>:-fno-sanitize=thread>")
     set_source_files_properties(src/runtimes/onnx_session.cpp PROPERTIES
       INCLUDE_DIRECTORIES ${BITLATHE_ORT_HEADERS})
     set_source_files_properties(src/commands/onnx_absent.cpp PROPERTIES

@@ -1,4 +1,4 @@
-if(BITLATHE_SANITIZE)
+if(BITLATHE_SANITIZE AND NOT BITLATHE_SANITIZE STREQUAL threads)
   add_executable(bitlathe_fuzzer fuzz/fuzzer.cpp)
   target_link_libraries(bitlathe_fuzzer PRIVATE bitlathe bitlathe_internals)
   target_link_options(bitlathe_fuzzer PRIVATE -fsanitize=fuzzer)
