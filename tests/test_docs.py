@@ -100,6 +100,15 @@ def test_the_readmes_main_job_runs(bitlathe, tmp_path):
     assert (tmp_path / "smollm2.gguf").stat().st_size == report["output_bytes"]
 
 
+@pytest.mark.models
+def test_the_readmes_model_fits_its_size(bitlathe, tmp_path):
+    (arguments,) = examples("README.md", "bitlathe")
+    # The default number of tokens would take a quarter of the tests' time.
+    report = bitlathe(*arguments, "--tokens=512", "--context=64", cwd=tmp_path)
+    assert 89e6 < (tmp_path / "smollm2.gguf").stat().st_size <= 90e6
+    assert report["kl_divergence"] < 0.2
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.S)
