@@ -33,6 +33,17 @@ def test_an_old_operator_keeps_its_meaning(quantize, source, op, opset, mode, sc
     assert error(source, quantize(source, "--scheme=f16")[0], {"x": b.normal(2, 8, 10, 10)}) < 0.002
 
 
+@pytest.mark.parametrize("are_inputs", [False, True])
+def test_an_old_resize_rounds_each_axis_by_its_own_scale(quantize, source, are_inputs):
+    b = Builder()
+    scales = np.float32([1, 1, 0.6, 1.5])
+    b.conv(b.Resize("x", "scales" if are_inputs else scales, mode="nearest"), 8, 8, name="y")
+    feeds = {"x": b.normal(2, 8, 10, 10)} | ({"scales": scales} if are_inputs else {})
+    inputs = [value(name, list(array.shape)) for name, array in feeds.items()]
+    b.save(source, inputs, [value("y", [2, 8, "h", "w"])], opset=10)
+    assert error(source, quantize(source, "--scheme=f16")[0], feeds) < 0.002
+
+
 @pytest.mark.parametrize("scheme", ["int8", "int4"])
 @pytest.mark.parametrize("fault", ["unsorted", "fused norm", "group norm", "no output shape"])
 def test_what_only_the_checker_refuses_is_taken(quantize, source, fault, scheme):

@@ -6,13 +6,30 @@
 namespace bitlathe::onnx {
 namespace {
 
-/// Until opset 11, a position was simply divided by the scale.
-void keep_sampling_grid(Node& node, const Model& model) {
-  const TensorData* scales = model.floats(node.input(2));
-  const bool shrinks = scales != nullptr && std::ranges::any_of(scales->as_slice<float>(),
-                                                                [](float it) { return it < 1; });
+/// Until opset 11, a position was simply divided by the scale. The nearest value was the one above
+/// on an axis that shrinks, and the one below on any other.
+void keep_sampling_grid(Node& node, Model& model, Graph& graph) {
   node.attributes["coordinate_transformation_mode"] = std::string("asymmetric");
-  node.attributes["nearest_mode"] = std::string(shrinks ? "ceil" : "floor");
+  node.attributes["nearest_mode"] = std::string("floor");
+  const TensorData* known = model.floats(node.input(2));
+  // Before opset 10 it was Upsample, which cannot shrink.
+  const bool may_shrink =
+      model.original_opset == 10 &&
+      (known == nullptr ||
+       std::ranges::any_of(known->as_slice<float>(), [](float it) { return it < 1; }));
+  if (!may_shrink || node.attribute<std::string>("mode", "nearest") != "nearest") return;
+
+  // A node now has one rule for all axes, so another one shrinks first.
+  const std::string one =
+      model.add_constant(node.name + "_one", TensorData(std::vector<float>{1}, {1}));
+  const auto scales = [&](const char* bound) {
+    return model.add_node(graph, bound, {node.input(2), one}, node.input(2) + "_" + bound);
+  };
+  Node::Attributes upwards = node.attributes;
+  upwards["nearest_mode"] = std::string("ceil");
+  node.inputs[0] = model.add_node(graph, "Resize", {node.input(0), node.input(1), scales("Min")},
+                                  node.input(0) + "_shrunk", std::move(upwards));
+  node.inputs[2] = scales("Max");
 }
 
 /// Until opset 13, it took all the axes from `axis` on as one.
@@ -51,7 +68,7 @@ void keep_old_meanings(Model& model, std::int64_t opset) {
   };
   for_each_graph(model.graph, [&](Graph& graph) {
     for (Node& node : std::exchange(graph.nodes, {})) {
-      if (node.op == "Resize" && has_passed(11)) keep_sampling_grid(node, model);
+      if (node.op == "Resize" && has_passed(11)) keep_sampling_grid(node, model, graph);
       if (node.op == "Hardmax" && has_passed(13)) flatten_hardmax(node, model, graph);
       if (node.op == "GroupNormalization" && has_passed(21))
         spread_over_channels(node, model, graph);
