@@ -131,22 +131,40 @@ def test_a_config_is_refused_before_weights_are_needed(
     assert all(word in message for word in words), message
 
 
-def test_gemma4_experts_are_rounded_by_the_norm_that_feeds_them(bitlathe, tmp_path):
-    folder, out = CASES["gemma4_text, experts"].write(tmp_path / "model"), tmp_path / "out.gguf"
-    gains = torch.where(torch.arange(64) % 16 == 0, 30.0, 1.0)
-    norm = "model.layers.0.pre_feedforward_layernorm"
-    changes = {f"{norm}_2.weight": gains, f"{norm}.weight": gains.flip(0)}
+@pytest.mark.parametrize(
+    ("case", "norms", "matrices"),
+    [
+        (
+            "gemma4_text, experts",
+            [f"model.layers.0.pre_feedforward_layernorm{ending}" for ending in ("_2", "")],
+            ["blk.0.ffn_up_exps", "blk.0.ffn_up"],
+        ),
+        (
+            "nemotron_h, latent experts, prediction layers",
+            ["mtp.layers.1.norm", "mtp.layers.0.norm"],
+            ["blk.4.ffn_up_shexp", "blk.4.attn_q"],
+        ),
+    ],
+)
+def test_a_matrix_is_rounded_by_the_norm_that_feeds_it(bitlathe, tmp_path, case, norms, matrices):
+    folder, out = CASES[case].write(tmp_path / "model"), tmp_path / "out.gguf"
+    if CASES[case].restyle:
+        CASES[case].restyle(folder)
+    first = torch.where(torch.arange(64) % 16 == 0, 30.0, 1.0)
+    gains = [first, first.flip(0)]
+    changes = {f"{norm}.weight": gain for norm, gain in zip(norms, gains, strict=True)}
     change_weights(folder, lambda tensors: tensors | changes)
 
-    def up_matrices(scheme):
+    def values(scheme):
         bitlathe("quantize", folder, "-o", out, "--scheme", scheme)
-        tensors = [t for t in gguf.GGUFReader(out).tensors if t.name.startswith("blk.0.ffn_up")]
+        tensors = gguf.GGUFReader(out).tensors
         return {t.name: gguf.dequantize(np.array(t.data), t.tensor_type) for t in tensors}
 
-    exact, rounded = up_matrices("f32"), up_matrices("q4_0")
-    for name, large in (("ffn_up_exps", gains > 1), ("ffn_up", gains.flip(0) > 1)):
-        errors = (exact[f"blk.0.{name}.weight"] - rounded[f"blk.0.{name}.weight"]) ** 2
-        assert errors[..., large.numpy()].mean() < 0.7 * errors[..., ~large.numpy()].mean(), name
+    exact, rounded = values("f32"), values("q4_0")
+    for name, gain in zip(matrices, gains, strict=True):
+        errors = (exact[f"{name}.weight"] - rounded[f"{name}.weight"]) ** 2
+        large = gain.numpy() > 1
+        assert errors[..., large].mean() < 0.7 * errors[..., ~large].mean(), name
 
 
 @pytest.mark.parametrize(

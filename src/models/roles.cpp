@@ -147,7 +147,12 @@ GgufRoles::GgufRoles(const GgufModel& model)
       is_tied_(std::ranges::count(model.tensors, kOutputName, &StoredTensor::name) == 0),
       has_gates_(std::ranges::any_of(model.tensors, [](const StoredTensor& tensor) {
         return holds_any_part(tensor.name, ".ffn_gate.weight .ffn_gate_shexp.weight");
-      })) {}
+      })) {
+  for (const StoredTensor& tensor : model.tensors) {
+    if (contains(tensor.name, ".nextn."))
+      first_prediction_layer_ = std::min(first_prediction_layer_, layer(tensor.name));
+  }
+}
 
 Role GgufRoles::role(std::string_view name) const {
   if (!name.ends_with("weight")) return Role::NotAWeight;
@@ -177,8 +182,9 @@ std::optional<std::string> GgufRoles::norm_before(std::string_view name) const {
     std::string_view norm = row.norm;
     if (norm == "ffn_norm" && lists_word(kWithoutFfnNorm, architecture_))
       norm = "post_attention_norm";
-    // Each of Nemotron-H's layers does one thing, and has one norm.
-    if (architecture_.starts_with("nemotron_h")) norm = "attn_norm";
+    // Each of Nemotron-H's layers does one thing and has one norm, but a prediction layer does two.
+    if (norm == "ffn_norm" && architecture_.starts_with("nemotron_h"))
+      norm = layer(name) < first_prediction_layer_ ? "attn_norm" : "post_attention_norm";
     return std::string(name.substr(0, layer_end)).append(norm);
   }
   return std::nullopt;

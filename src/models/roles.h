@@ -2,6 +2,7 @@
 // matched: presets, importance weights, checkpoint targets and reports all ask here.
 #pragma once
 
+#include <limits>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -72,6 +73,8 @@ class GgufRoles {
   bool is_tied_;
   /// Whether each feed-forward has a gate of its own, and so is linear in its up projection.
   bool has_gates_;
+  /// Layers from this one on only draft further tokens.
+  int first_prediction_layer_ = std::numeric_limits<int>::max();
 };
 
 /// What holds a weight of a Hugging Face checkpoint. A checkpoint does not record its modules'

@@ -32,7 +32,7 @@ constexpr std::string_view kMinistralDefaults = R"({
                         "llama_4_scaling_beta": 0.1}})";
 
 constexpr std::string_view kOuterDefaults = R"({
-    "spatial_merge_size": 2, "vision_feature_layer": -1, "tie_word_embeddings": true})";
+    "spatial_merge_size": 2, "vision_feature_layer": -1})";
 
 constexpr std::string_view kVisionDefaults = R"({
     "hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24,
@@ -53,7 +53,6 @@ void describe_query_growth(const Conversion& c, const Rope& rope) {
 }
 
 void convert(Conversion& c) {
-  const bool is_whole = c.config.model_type() == "mistral3";
   const bool is_ministral = c.config["model_type"].text_or("") == "ministral3";
   if (is_ministral) {
     c.config.add_defaults(kMinistralDefaults);
@@ -76,11 +75,7 @@ void convert(Conversion& c) {
 
   add_embedding(c, d);
   add_norm(c, d, "norm", "output_norm");
-  // The outer config ties the head unless it says otherwise. Mistral Small has its own all the
-  // same.
-  const bool is_tied =
-      is_whole && Settings(c.config.top(), kOuterDefaults).flag("tie_word_embeddings");
-  if (!is_tied || c.has("lm_head.weight")) add_head(c, d);
+  add_head(c, d);
   for (std::size_t i = 0; i < d.layers; ++i) add_dense_layer(c.layer(i), d);
 }
 
