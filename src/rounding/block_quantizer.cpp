@@ -10,7 +10,6 @@ namespace bitlathe {
 namespace {
 
 constexpr std::size_t kRows = kPanelRows;
-constexpr std::size_t kLongestBlock = 256;
 
 class BlockQuantizer {
  public:

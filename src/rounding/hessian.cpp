@@ -33,7 +33,9 @@ void shorten_outliers(std::span<float> inputs, std::size_t width) {
 
 }  // namespace
 
-Hessian::Hessian(std::size_t columns, Form form) : band_(columns) {
+// The narrowest bands keep the factor of a diagonal form small.
+Hessian::Hessian(std::size_t columns, Form form)
+    : band_(form == Form::Full ? columns : std::min(columns, kLongestBlock)) {
   if (columns == 0 || (columns > kMostColumns && form == Form::Full)) {
     fail(columns == 0 ? ErrorCode::InvalidArgument : ErrorCode::LimitExceeded,
          "a Hessian has from 1 to {} columns, not {}", kMostColumns, columns);
@@ -83,10 +85,8 @@ void Hessian::update(std::span<const float> inputs, const Context& context) {
 }
 
 std::size_t band_width(std::size_t columns, std::size_t widest) {
-  // No type's block then lies in two bands.
-  constexpr std::size_t kBandMultiple = 256;
   const std::size_t bands = divide_up(columns, widest);
-  return std::min(columns, round_up(divide_up(columns, bands), kBandMultiple));
+  return std::min(columns, round_up(divide_up(columns, bands), kLongestBlock));
 }
 
 Hessian HessianAccess::banded(std::size_t columns, std::size_t width) {

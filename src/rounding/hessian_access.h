@@ -11,6 +11,9 @@
 
 namespace bitlathe {
 
+/// In values. Every type's block divides it, so none lies in two bands.
+inline constexpr std::size_t kLongestBlock = 256;
+
 /// Neighbouring columns.
 struct Band {
   std::size_t first;

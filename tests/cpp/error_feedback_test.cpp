@@ -242,6 +242,15 @@ TEST(Hessian, OfUnrelatedInputsLeavesSeparateScalesTheirPlainCodes) {
   EXPECT_TRUE(quantize(matrix, scheme, diagonal) == quantize(matrix, scheme));
 }
 
+TEST(Hessian, OfTheDiagonalFormServesRowsTooLongForTheFullOne) {
+  constexpr std::size_t kLongRow = Hessian::kMostColumns + 32;
+  const TensorData matrix(weight_like(kLongRow, 2), {1, kLongRow});
+  Hessian diagonal(kLongRow, Hessian::Form::Diagonal);
+  diagonal.update(weight_like(kLongRow, 3));
+  const Scheme scheme = Scheme::parse("uint4,group:32");
+  EXPECT_TRUE(quantize(matrix, scheme, diagonal) == quantize(matrix, scheme));
+}
+
 TEST(Hessian, SkipsAndCountsRowsThatAreNotFinite) {
   Hessian sums(2);
   Floats rows = {1, 2, NAN, 5, 3, -1, 0, INFINITY};
