@@ -73,8 +73,7 @@ WorkFolder::~WorkFolder() {
 }
 
 void WorkFolder::rethrow(const Error& error) const {
-  if (!lock_ || !std::string_view(error.what()).starts_with("cannot write"))
-    fail(error.code(), "{}", error.what());
+  if (!lock_ || error.code() != ErrorCode::Io) fail(error.code(), "{}", error.what());
   fail(
       error.code(),
       "{}; finished work is kept in the hidden folder {}, from which the same command goes on, and "

@@ -40,7 +40,7 @@ class WorkFolder {
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
   [[nodiscard]] std::uint64_t fingerprint() const { return fingerprint_; }
   void discard() { discarded_ = true; }
-  /// Throws it again. After a failure to write, it says where the disk space is.
+  /// Throws it again. After a failure of the disk, it says where the work is kept.
   [[noreturn]] void rethrow(const Error& error) const;
 
   /// Reads it all, to check it. The piece's bytes are the first of the file of its name.

@@ -7,7 +7,6 @@ namespace bitlathe {
 /// How a message about a missing or mismatched runtime ends.
 inline constexpr std::string_view kInstallAgain =
     "in bitlathe's source folder, `pip install --force-reinstall .` or `./dev build` installs "
-    "every "
-    "runtime";
+    "every runtime";
 
 }  // namespace bitlathe
