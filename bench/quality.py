@@ -17,9 +17,11 @@ PRESETS: dict[str, tuple[str, ...]] = {
     "GPT-2": ("q2_k", "q4_k_m"),
 }
 GRIDS = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_m", "iq3_xxs", "iq3_s")
+LARGE_GRIDS = ("iq1_m", "iq2_xxs", "iq2_m", "iq3_s")
 KINDS: dict[str, dict[str, tuple[str, ...]]] = {
     "plain": PRESETS,
-    "imatrix": PRESETS | {"GPT-2": (*GRIDS, *PRESETS["GPT-2"])},
+    "imatrix": PRESETS
+    | {LARGE: (*LARGE_GRIDS, *PRESETS[LARGE]), "GPT-2": (*GRIDS, *PRESETS["GPT-2"])},
     "smooth": {LARGE: ("q4_k_m", "q6_k")},
 }
 

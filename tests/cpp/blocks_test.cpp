@@ -191,6 +191,21 @@ TEST_P(Blocks, ColumnsOfNoImportanceStillRoundSensibly) {
   EXPECT_LT(squared_error(weights, round_trip(weights, patchy)), 4 * plain);
 }
 
+// As in SmolLM2-1.7B's blk.7.ffn_down, where an error the size of that column ruins the model.
+TEST_P(Blocks, ASmallColumnOfHugeImportanceStaysSmall) {
+  constexpr std::size_t kSink = 78;
+  Floats values = weights;
+  for (std::size_t i = kSink; i < kValues; i += kColumns) values[i] /= 25;
+  Floats importance = importances[1];
+  importance[kSink] = 2e6F;
+  Floats only_sink(kColumns);
+  only_sink[kSink] = 1;
+  // One bit is a sign, and no more.
+  const double allowed = codec.dtype == DType::Q1_0 ? 20 : 1.5;
+  EXPECT_LT(squared_error(values, round_trip(values, importance), only_sink),
+            allowed * squared_error(values, Floats(kValues), only_sink));
+}
+
 TEST_P(Blocks, OnlyTheProportionsOfImportanceMatter) {
   for (const int exponent : {-60, 120}) {
     Floats scaled = importances[1];

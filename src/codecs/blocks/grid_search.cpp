@@ -53,9 +53,9 @@ class GridBatch {
       const auto& pair = batch_.pairs[i];
       weight_sum = Add(weight_sum, hn::WidenMulPairwiseAdd(di, pair.weight, ones));
       squares = Add(squares, hn::WidenMulPairwiseAdd(di, pair.weighted_position, pair.position));
-      signs_[i] = grid.signs == Grid::Signs::Shift
-                      ? ones
-                      : hn::Or(hn::BroadcastSignBit(pair.weighted_position), ones);
+      // Either may have been rounded to zero.
+      const VS negative = hn::BroadcastSignBit(hn::Or(pair.position, pair.weighted_position));
+      signs_[i] = grid.signs == Grid::Signs::Shift ? ones : hn::Or(negative, ones);
     }
     weight_sum_ = hn::ConvertTo(DF(), weight_sum);
     root_mean_square_ =

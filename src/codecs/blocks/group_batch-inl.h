@@ -162,15 +162,15 @@ class GroupBatch {
     const VF floor = hn::Mul(total, splat(kMagnitudeFloor / kGroupValues));
     const VF to_weight = hn::Div(splat(kLargestWeight - kSmallestWeight), hn::Add(floor, peak_));
     VF to_share = splat(1);
-    VF least_share = hn::Zero(DF());
+    VF unseen_share = splat(1);
     if constexpr (kWeighted) {
       const VF most =
           fold_group<kGroupValues>([&](std::size_t i) HWY_ATTR { return importance[i]; },
                                    [](VF a, VF b) HWY_ATTR { return hn::Max(a, b); });
       // A group whose columns have no importance is treated as if they had the same.
-      const auto none = hn::Lt(most, splat(1e-30F));
-      to_share = hn::IfThenZeroElse(none, hn::Div(splat(1), most));
-      least_share = hn::IfThenElseZero(none, splat(1));
+      to_share = hn::Div(splat(1), most);
+      unseen_share =
+          hn::IfThenElse(hn::Lt(most, splat(kNoImportance)), splat(1), splat(kUnseenShare));
     }
 
     const DI di;
@@ -185,8 +185,11 @@ class GroupBatch {
         const std::size_t i = 2 * pair + j;
         u[j] = hn::Mul(kHasBase ? hn::Sub(x[i], origin) : x[i], to_position);
         w[j] = hn::Mul(hn::Add(hn::Abs(x[i]), floor), to_weight);
-        if constexpr (kWeighted)
-          w[j] = hn::Mul(w[j], hn::Add(hn::Mul(importance[i], to_share), least_share));
+        if constexpr (kWeighted) {
+          const auto is_unseen = hn::Lt(importance[i], splat(kNoImportance));
+          w[j] = hn::Mul(w[j],
+                         hn::IfThenElse(is_unseen, unseen_share, hn::Mul(importance[i], to_share)));
+        }
       }
       const VS position = fixed_pair(u[0], u[1]);
       const VS weight = hn::Add(fixed_pair(w[0], w[1]), hn::Set(DS(), kSmallestWeight));
@@ -245,8 +248,13 @@ class GroupBatch {
   /// The sum of 32 of w * q * q has to fit 31 bits.
   static constexpr int kSpareBits = kLevels == Levels::Table ? 3 : 0;
   static constexpr int kLargestWeight = 32767 >> kSpareBits;
-  /// Keeps columns of no importance from being clipped at will.
-  static constexpr std::int16_t kSmallestWeight = 32 >> kSpareBits;
+  /// No higher: the column that makes a model's attention sinks can count a million times its
+  /// neighbours, and the model is ruined if they outvote it.
+  static constexpr std::int16_t kSmallestWeight = 1;
+  static constexpr float kNoImportance = 1e-30F;
+  /// Of the group's greatest importance. It keeps columns that have none from being clipped at
+  /// will.
+  static constexpr float kUnseenShare = 0x1p-9F;
   static constexpr float kWeightedPositionUnit = 32768.0F / 32767 / (1 << kSpareBits);
 
   VF peak_;
