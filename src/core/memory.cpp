@@ -2,12 +2,14 @@
 
 #include <fmt/format.h>
 #include <malloc.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <charconv>
 #include <cmath>
 #include <cstdint>
+#include <cstdlib>
 #include <fstream>
 #include <utility>
 
@@ -44,6 +46,16 @@ std::size_t control_group_limit(const std::filesystem::path& root) {
 }
 
 void release_freed_memory() { ::malloc_trim(0); }
+
+std::shared_ptr<std::byte> allocate_aligned(std::size_t size) {
+  // Touching fresh memory a small page at a time takes longer than any operation that fills it.
+  constexpr std::size_t kHugePage = std::size_t{2} << 20;
+  const std::size_t alignment = size >= 2 * kHugePage ? kHugePage : 64;
+  void* memory = nullptr;
+  if (::posix_memalign(&memory, alignment, std::max<std::size_t>(size, 1)) != 0) return nullptr;
+  if (alignment == kHugePage) ::madvise(memory, size, MADV_HUGEPAGE);
+  return {static_cast<std::byte*>(memory), std::free};
+}
 
 Quantity parse_quantity(std::string_view text, std::string_view what) {
   double number = 0;

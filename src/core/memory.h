@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <filesystem>
+#include <memory>
 #include <string>
 #include <string_view>
 
@@ -14,6 +15,8 @@ std::size_t physical_memory_bytes();
 std::size_t control_group_limit(const std::filesystem::path& root);
 /// Has the allocator give back what it keeps for reuse, which would count against a limit.
 void release_freed_memory();
+/// Uninitialised bytes, aligned for any vector. Null if there is not enough memory.
+std::shared_ptr<std::byte> allocate_aligned(std::size_t size);
 
 /// A number, and what follows it in lower case: "4.2bpw".
 struct Quantity {

@@ -1,7 +1,6 @@
 #include "bitlathe/tensor_data.h"
 
 #include <fmt/ranges.h>
-#include <sys/mman.h>
 
 #include <cstdlib>
 #include <cstring>
@@ -9,6 +8,7 @@
 #include <sstream>
 
 #include "core/fail.h"
+#include "core/memory.h"
 #include "tensor/elements.h"
 #include "tensor/tiles.h"
 
@@ -16,17 +16,10 @@ namespace bitlathe {
 namespace {
 
 std::shared_ptr<std::byte> allocate(std::size_t size) {
-  // Touching fresh memory a small page at a time takes longer than any operation that fills it.
-  constexpr std::size_t kHugePage = std::size_t{2} << 20;
-  const std::size_t alignment = size >= 2 * kHugePage ? kHugePage : 64;
-  void* memory = nullptr;
-  if (posix_memalign(&memory, alignment, std::max<std::size_t>(size, 1)) != 0) {
+  std::shared_ptr<std::byte> memory = allocate_aligned(size);
+  if (!memory)
     fail(ErrorCode::LimitExceeded, "there is not enough memory for a tensor of {} bytes", size);
-  }
-#ifdef MADV_HUGEPAGE
-  if (alignment == kHugePage) madvise(memory, size, MADV_HUGEPAGE);
-#endif
-  return {static_cast<std::byte*>(memory), std::free};
+  return memory;
 }
 
 void check_reachable(const TensorMeta& meta) {
