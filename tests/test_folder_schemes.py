@@ -1,6 +1,7 @@
 """The schemes of compressed-tensors folders, with and without calibration."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -145,6 +146,14 @@ def test_a_size_is_met_with_widths_that_load(bitlathe, llama, calibration, tmp_p
     assert report["kl_divergence"] < 0.5 * reports["w4a16"]["kl_divergence"]
     assert_runs_as_decoded(bitlathe, output)
     assert "smallest" in bitlathe.fails("quantize", llama, "-o", tmp_path / "o", "--size=1KB")
+
+
+def test_the_disk_for_a_size_is_reckoned_from_that_size(bitlathe, llama, calibration, tmp_path):
+    size = (llama / "model.safetensors").stat().st_size // 2
+    words = ("quantize", llama, "-o", tmp_path / "out", "--size", size, "--dry-run", *calibration)
+    (megabytes,) = re.findall(r"([\d.]+)MB of disk", bitlathe.run(*words).stderr)
+    # The folder, and its rounded tensors once more.
+    assert float(megabytes) * 1e6 == pytest.approx(2 * size, rel=0.01)
 
 
 def test_shards_have_an_index_and_the_folder_is_complete(bitlathe, llama, tmp_path):

@@ -25,7 +25,7 @@ StoredTensor cache_scale(const std::string& name, float largest, DType dtype) {
 }
 
 Workload folder_workload(const FolderJob& job, const CheckpointTrace& trace) {
-  const std::size_t bytes = folder_bytes(job);
+  const std::size_t bytes = expected_folder_bytes(job);
   Workload workload = {
       .weights = {},
       .rounded_bytes = bytes,

@@ -13,6 +13,7 @@
 #include "calibrate/tensor_rounder.h"
 #include "core/parallel.h"
 #include "engine/size_allocation.h"
+#include "files/io/input_file.h"
 #include "outputs/compressed_tensors/folder_layout.h"
 
 namespace bitlathe {
@@ -111,6 +112,12 @@ std::size_t folder_bytes(const FolderJob& job) {
   Plan plan = job.plan();
   lay_out_folder(job, {}, plan);
   return plan.file_size();
+}
+
+std::size_t expected_folder_bytes(const FolderJob& job) {
+  if (job.recipe.size.empty()) return folder_bytes(job);
+  return std::min(parse_size(job.recipe.size, count_weights(job.file.tensors)),
+                  total_size(job.file.files));
 }
 
 void fit_folder_to_size(FolderJob& job, const CheckpointTrace& trace,
