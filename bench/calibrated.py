@@ -16,16 +16,15 @@ from bench.support import CACHE, Options
 
 # For each way of running, the presets that it is held against, or whose sizes it is given. Each
 # word of a kind adds a flag, and a model's rows of one kind come from one run.
-LOW_BITS = ("iq1_m", "iq2_xxs", "iq2_m")
 KINDS: dict[str, dict[str, tuple[str, ...]]] = {
     "default": {
-        LARGE: ("q4_k_m",),
+        LARGE: ("iq1_m", "iq2_xxs", "iq2_m", "q4_k_m"),
         SMALL: ("q3_k_m", "q4_k_m", "size q4_k_m"),
         "GPT-2": ("q4_k_m",),
     },
     "high": {SMALL: ("q4_k_m",)},
     "auto": {SMALL: ("q4_k_m",)},
-    "smooth": {LARGE: (*LOW_BITS, "iq3_s", "q4_k_m", "q6_k", "size q3_k_m", "size q4_k_m")},
+    "smooth": {LARGE: ("iq3_s", "q4_k_m", "q6_k", "size q3_k_m", "size q4_k_m")},
     "smooth high": {LARGE: ("q4_k_m",)},
 }
 FLAGS: dict[str, dict[str, object]] = {
@@ -67,7 +66,7 @@ def run(options: Options) -> None:
             wanted = [row for row in rows if options.wants(f"{kind} {name} {row}")]
             found[kind] += compare(kind, name, wanted, options)
         print_comparisons(kind, found[kind])
-    charted = [row for row in found["smooth"] if row.preset not in LOW_BITS]
+    charted = found["smooth"]
     sizes = [row for row in charted if row.preset.startswith("size")]
     presets = [row for row in charted if row not in sizes]
     recipes = [with_recipe(row, options) for row in sizes]

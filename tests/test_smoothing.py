@@ -96,6 +96,13 @@ def test_compare_undoes_the_scales(bitlathe, model, text, imatrix, tmp_path):
     assert "--smooth" not in page.read_text()
 
 
+def test_smoothing_under_three_bits_gets_a_warning(bitlathe, model, imatrix, tmp_path):
+    flags = ("--imatrix", imatrix, "--smooth", "--scheme=iq2_xxs", "--scheme=q4_k_m")
+    report = bitlathe("quantize", model, "-o", tmp_path / "{scheme}.gguf", *flags)
+    (warning,) = (text for text in report["warnings"] if "under 3 bits" in text)
+    assert warning.startswith(report["files"][0]["output"])
+
+
 def test_a_layer_with_a_strange_matrix_is_left_alone(bitlathe, tmp_path):
     def add_a_reader(arrays):
         arrays["blk.1.attn_extra.weight"] = arrays["blk.1.attn_q.weight"]

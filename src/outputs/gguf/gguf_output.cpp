@@ -31,6 +31,22 @@ std::vector<Plan*> plans_of_rungs(GgufOutput::Draft& draft) {
   return plans;
 }
 
+/// With so few levels, a column that grows coarsens its group more than its inputs gain.
+void warn_if_too_coarse_to_smooth(Plan& plan) {
+  constexpr double kLeastBits = 3;
+  std::size_t coarse = 0;
+  std::size_t all = 0;
+  for (const PlannedTensor& tensor : plan.tensors) {
+    all += tensor.source->meta.numel();
+    if (codec_of(tensor.dtype).bits_per_value() < kLeastBits) coarse += tensor.source->meta.numel();
+  }
+  if (2 * coarse <= all) return;
+  plan.warnings.push_back(
+      fmt::format("most weights have under {} bits, where --smooth adds more loss than it removes; "
+                  "leave it out",
+                  kLeastBits));
+}
+
 /// From here on, the rungs' plans may point into `smoothed`.
 void keep_smoothed(const std::shared_ptr<const SmoothedTensors>& smoothed,
                    GgufOutput::Draft& draft) {
@@ -186,7 +202,10 @@ PlannedFiles GgufOutput::calibrate(Draft draft, const Context& context) const {
     }
   }
   check_parts(draft);
-  for (Plan* plan : plans_of_rungs(draft)) warn_of_large_parts(recipe_.part_bytes, *plan);
+  for (Plan* plan : plans_of_rungs(draft)) {
+    warn_of_large_parts(recipe_.part_bytes, *plan);
+    if (recipe_.smooths) warn_if_too_coarse_to_smooth(*plan);
+  }
   return std::move(draft.planned);
 }
 
