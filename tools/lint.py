@@ -122,7 +122,10 @@ def main() -> int:
     parser.add_argument("files", nargs="*", type=Path, help="C++ files to check (default: all)")
     arguments = parser.parse_args()
     os.chdir(ROOT)
-    sources = arguments.files or [f for f in project_files() if f.suffix in (".cpp", ".h")]
+    # clang-format would rewrite any other file as if it were C++.
+    sources = [f for f in arguments.files or project_files() if f.suffix in (".cpp", ".h")]
+    if not sources:
+        parser.error("name at least one C++ file; all the Python is checked in any case")
 
     if arguments.fix:
         results = {
