@@ -2,7 +2,6 @@
 
 #include <fmt/ranges.h>
 
-#include <cstdlib>
 #include <cstring>
 #include <ostream>
 #include <sstream>
