@@ -2,6 +2,8 @@
 
 import resource
 
+import bitlathe as package
+import numpy as np
 import onnx
 import pytest
 from onnx import helper
@@ -9,11 +11,12 @@ from onnx_models import Builder, value
 from oversized import CASES, GB, external_tensor, onnx_model, write_case
 
 
+def limit_memory():
+    resource.setrlimit(resource.RLIMIT_DATA, (GB, GB))
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_a_false_or_oversized_claim_is_refused_before_memory_is_set_aside(bitlathe, tmp_path, name):
-    def limit_memory():
-        resource.setrlimit(resource.RLIMIT_DATA, (GB, GB))
-
     path = write_case(tmp_path, name)
     output = path.with_stem("out")
     message = bitlathe.fails(
@@ -23,6 +26,16 @@ def test_a_false_or_oversized_claim_is_refused_before_memory_is_set_aside(bitlat
     at_fault = path.with_name("weights.data") if name == "data.onnx" else path
     assert str(at_fault) in message and CASES[name][2] in message.replace(str(tmp_path), "")
     assert not output.exists()
+
+
+def test_statistics_take_memory_for_the_cells_that_they_hold(bitlathe, tmp_path):
+    """These 64 histograms of a million bins would take 2 GB, and each has one cell in use."""
+    constant = package.CalibrationData(np.float32([3, 3]), num_bins=2**20)
+    path = tmp_path / "statistics.safetensors"
+    package.save_statistics(path, {str(number): constant for number in range(64)})
+    assert path.stat().st_size < 20_000
+    report = bitlathe("calibrate", path, path, "--threads", 1, preexec_fn=limit_memory)
+    assert [(row["count"], row["median"]) for row in report["tensors"]] == [(4, 3)] * 64
 
 
 def sparse(tensor):

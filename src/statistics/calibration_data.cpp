@@ -1,5 +1,6 @@
 // Values are counted on a grid of cells 2^exponent wide that has an edge at zero. When the range
 // outgrows it, the width doubles, which joins whole cells: no count is ever split or estimated.
+// Only the cells that the range covers take memory.
 #include <fmt/ranges.h>
 
 #include <algorithm>
@@ -33,6 +34,14 @@ std::int64_t cell_of(float value, int exponent) {
   return static_cast<std::int64_t>(std::floor(std::ldexp(double{value}, -exponent)));
 }
 
+std::size_t cells_in(Range range, int exponent) {
+  return static_cast<std::size_t>(cell_of(range.max, exponent) - cell_of(range.min, exponent) + 1);
+}
+
+std::size_t most_cells(const CalibrationOptions& options) {
+  return std::max(std::bit_ceil(kCellsPerBin * options.num_bins), kFewestCells);
+}
+
 /// The finest grid that holds the range. It never gets finer as the range grows.
 int exponent_for(Range range, std::size_t cells) {
   const auto binade = [](double x) { return x == 0 ? kLowestExponent : std::ilogb(x); };
@@ -40,10 +49,7 @@ int exponent_for(Range range, std::size_t cells) {
   int exponent = std::max({binade(largest_magnitude(range)) - 29,
                            binade((double{range.max} - range.min) / static_cast<double>(cells)),
                            kLowestExponent});
-  while (
-      std::cmp_greater_equal(cell_of(range.max, exponent) - cell_of(range.min, exponent), cells)) {
-    ++exponent;
-  }
+  while (cells_in(range, exponent) > cells) ++exponent;
   return exponent;
 }
 
@@ -51,10 +57,9 @@ int exponent_for(Range range, std::size_t cells) {
 void pour(std::span<const std::uint64_t> from, int from_exponent, Range range,
           std::span<std::uint64_t> to, int to_exponent) {
   const int shift = std::min(to_exponent - from_exponent, 63);
-  const std::size_t wrap = to.size() - 1;
   const std::int64_t last = cell_of(range.max, from_exponent);
   for (std::int64_t cell = cell_of(range.min, from_exponent); cell <= last; ++cell) {
-    to[cell >> shift & wrap] += from[cell & wrap];
+    to[cell >> shift & (to.size() - 1)] += from[cell & (from.size() - 1)];
   }
 }
 
@@ -93,12 +98,11 @@ void CalibrationData::Moments::merge(const Moments& other) {
 }
 
 CalibrationData::CalibrationData(CalibrationOptions options)
-    : options_(options), exponent_(kLowestExponent) {
+    : options_(options), exponent_(kLowestExponent), cells_(kFewestCells) {
   if (options.num_bins == 0 || options.num_bins > kMostBins) {
     fail(ErrorCode::InvalidArgument, "a histogram cannot have {} bins; use 1 to {}",
          options.num_bins, kMostBins);
   }
-  cells_.resize(std::max(std::bit_ceil(kCellsPerBin * options.num_bins), kFewestCells));
 }
 
 CalibrationData::CalibrationData(const TensorData& tensor, std::size_t num_bins,
@@ -117,11 +121,12 @@ void CalibrationData::widen(Range range) {
     range = {std::min(range.min, extremes_.min), std::max(range.max, extremes_.max)};
     if (range == extremes_) return;
   }
-  const int exponent = exponent_for(range, cells_.size());
-  if (num_samples() != 0 && exponent != exponent_) {
-    std::vector<std::uint64_t> coarser(cells_.size());
-    pour(cells_, exponent_, extremes_, coarser, exponent);
-    cells_ = std::move(coarser);
+  const int exponent = exponent_for(range, most_cells(options_));
+  const std::size_t count = std::max(std::bit_ceil(cells_in(range, exponent)), kFewestCells);
+  if (exponent != exponent_ || count != cells_.size()) {
+    std::vector<std::uint64_t> wider(count);
+    if (num_samples() != 0) pour(cells_, exponent_, extremes_, wider, exponent);
+    cells_ = std::move(wider);
   }
   exponent_ = exponent;
   extremes_ = range;
@@ -167,7 +172,7 @@ void CalibrationData::update(std::span<const float> values, const Context& conte
 void CalibrationData::update(const TensorData& tensor, const Context& context) {
   const Tiles tiles(tensor.meta());
   // A piece has a grid of its own, so it must be long enough to pay for that.
-  const std::size_t per_piece = std::max(2 * kPieceValues, 32 * cells_.size()) / kTileValues;
+  const std::size_t per_piece = std::max(2 * kPieceValues, 32 * most_cells(options_)) / kTileValues;
   if (tiles.size() <= per_piece) {
     throw_if_cancelled(context);
     if (tiles.size() != 0) add_tiles(tensor, 0, tiles.size());
@@ -311,13 +316,17 @@ std::optional<CalibrationData> CalibrationAccess::restore(const CalibrationState
       !std::isfinite(state.mean + state.squared_deviations) || state.squared_deviations < 0) {
     return std::nullopt;
   }
+  // Before any memory is set aside: the state must really hold the cells that its range covers.
+  const int exponent = exponent_for(range, most_cells(state.options));
+  if (state.exponent != exponent ||
+      state.cells.size() != (state.count == 0 ? 0 : cells_in(range, exponent))) {
+    return std::nullopt;
+  }
   CalibrationData data(state.options);
-  data.widen(range);
-  const std::int64_t first = cell_of(range.min, data.exponent_);
-  const std::int64_t cells = state.count == 0 ? 0 : cell_of(range.max, data.exponent_) - first + 1;
-  if (data.exponent_ != state.exponent || std::ssize(state.cells) != cells) return std::nullopt;
+  if (state.count != 0) data.widen(range);
+  const std::int64_t first = cell_of(range.min, exponent);
   std::optional<std::size_t> total = state.zeros;
-  for (std::int64_t i = 0; i < cells && total; ++i) {
+  for (std::int64_t i = 0; i < std::ssize(state.cells) && total; ++i) {
     data.cells_[(first + i) & (data.cells_.size() - 1)] = state.cells[i];
     total = checked_add(*total, state.cells[i]);
   }
