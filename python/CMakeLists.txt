@@ -28,6 +28,8 @@ foreach(file IN LISTS files ITEMS ${PROJECT_BINARY_DIR}/bitlathe)
   cmake_path(GET file FILENAME name)
   file(CREATE_LINK ${file} ${package}/${name} SYMBOLIC)
 endforeach()
+set(launcher ${CMAKE_CURRENT_SOURCE_DIR}/_bitlathe_command.py)
+file(CREATE_LINK ${launcher} ${CMAKE_CURRENT_BINARY_DIR}/_bitlathe_command.py SYMBOLIC)
 
 add_custom_target(python_stubs
   COMMAND ${Python_EXECUTABLE} -m nanobind.stubgen -q -m bitlathe._core
@@ -35,5 +37,6 @@ add_custom_target(python_stubs
   DEPENDS bitlathe_python)
 
 if(SKBUILD)
+  install(FILES ${launcher} DESTINATION . COMPONENT python)
   include(${PROJECT_SOURCE_DIR}/cmake/wheel_contents.cmake)
 endif()

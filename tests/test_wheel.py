@@ -43,6 +43,13 @@ def test_it_needs_no_library_but_the_c_runtime(installed):
     assert "libc.so.6" in outside and {name.split(".")[0] for name in outside} <= system
 
 
+def test_the_command_starts_without_importing_the_package(installed):
+    result = installed.bitlathe.run("--version", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert "bitlathe" in result.stdout and "signal" in result.stderr
+    assert "numpy" not in result.stderr
+    assert installed.interpreter.run("-m", "bitlathe", "--version").stdout == result.stdout
+
+
 def test_the_libraries_come_with_their_licences(installed):
     folders = {path.name: path for path in (installed.package / "licenses").iterdir()}
     assert {"llama.cpp", "onnxruntime-cpp", "libopenblas", "libstdcxx", "nanobind"} <= set(folders)

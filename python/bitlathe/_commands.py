@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
+from _bitlathe_command import put_downloader_on_path
+
 from bitlathe import _core
 from bitlathe._errors import Error
-from bitlathe._program import needs_program, put_downloader_on_path, run_program
+from bitlathe._program import needs_program, run_program
 from bitlathe._quantize import PathLike
 from bitlathe._ray import ray_cluster
 from bitlathe._threads import context

@@ -6,29 +6,20 @@ ONNX models go through it, because the ONNX library aborts a process that also i
 import os
 import signal
 import subprocess
-import sysconfig
 import tempfile
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from bitlathe import _core
+from _bitlathe_command import PROGRAM
+
 from bitlathe._errors import Error
 from bitlathe._threads import get_num_threads
 
-PROGRAM = Path(_core.__file__).with_name("bitlathe")
 _POSITIONAL = ("input", "inputs", "original", "quantized", "others")
 _FLAGS = {"overrides": "override", "calibrations": "calibration", "context_tokens": "context"}
 _FLAGS |= {"schemes": "scheme", "sizes": "size"}
 _USAGE_ERROR = 2
 _QUESTION = "score "
-
-
-def put_downloader_on_path() -> None:
-    """`hf` is installed beside the interpreter, whose environment need not be activated."""
-    folders = os.get_exec_path()
-    if (scripts := sysconfig.get_path("scripts")) not in folders:
-        os.environ["PATH"] = os.pathsep.join([*folders, scripts])
 
 
 def _words(value: object) -> list[str]:
