@@ -11,6 +11,7 @@ import time
 import pytest
 from generated import write_checkpoint, write_llama_gguf
 from huggingface_hub.utils import parse_hf_uri
+from onnx_models import residual_network
 
 STAND_IN = """
 import fnmatch, json, os, pathlib, shutil, sys, time
@@ -82,6 +83,15 @@ def test_a_gguf_file_brings_its_parts(bitlathe, hub):
     write_llama_gguf(hub.remote / "other.gguf")
     bitlathe("quantize", f"hf://org/tiny/f16/{first.name}", "-o", hub.out, env=hub.env)
     assert hub.fetched() == {file.name for file in first.parent.iterdir()}
+
+
+def test_an_onnx_file_brings_its_external_data(bitlathe, hub):
+    external = {"save_as_external_data": True, "location": "m.onnx_data_1"}
+    residual_network(hub.remote / "m.onnx", **external)
+    residual_network(hub.remote / "other.onnx")
+    bitlathe("quantize", "hf://org/tiny/m.onnx", "-o", hub.root / "out.onnx", env=hub.env)
+    assert hub.fetched() == {"m.onnx", "m.onnx_data_1"}
+    assert "has no file n.onnx" in bitlathe.fails("inspect", "hf://org/tiny/n.onnx", env=hub.env)
 
 
 @pytest.mark.parametrize(

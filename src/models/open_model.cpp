@@ -109,9 +109,12 @@ class HubFolder {
     const std::string name = fs::path(address_.file).filename().string();
     std::vector<std::string> names = gguf_part_names(name);
     if (names.empty()) names = {name};
-    // The usual names of an ONNX model's external data.
-    if (has_ending(name, ".onnx")) names = {name, name + "_data", name + ".data"};
-    fetch_files(names);
+    if (has_ending(name, ".onnx")) {
+      // Its external data is usually NAME.onnx.data, or NAME.onnx_data, NAME.onnx_data_1 and so on.
+      fetch({literal_pattern(name), literal_pattern(name) + "?data*"});
+    } else {
+      fetch_files(names);
+    }
     if (!is_present(path_ / name)) {
       fail(ErrorCode::Io, "hf://{} has no file {}", address_.repository, address_.file);
     }

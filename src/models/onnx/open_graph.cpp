@@ -2,8 +2,8 @@
 
 #include "core/fail.h"
 #include "core/text.h"
-#include "files/hub/hub.h"
 #include "files/io/paths.h"
+#include "models/open_model.h"
 
 namespace bitlathe::onnx {
 
@@ -12,11 +12,7 @@ Model open_model(const std::string& input, const ReadOptions& options, const Con
     fail(ErrorCode::InvalidArgument,
          "\"{}\" is not an ONNX model; name a .onnx file, or hf://ORG/NAME/FILE.onnx", input);
   }
-  const std::optional<HubAddress> address = HubAddress::parse(input);
-  if (!address) return read_model(input, options);
-  const std::string pattern = literal_pattern(address->file);
-  return read_model(hub_download(*address, {pattern, pattern + "?data*"}, context) / address->file,
-                    options);
+  return read_model(resolve_input(input, context), options);
 }
 
 std::string quantized_op(const Model& model) {
