@@ -117,11 +117,15 @@ std::uint64_t model_checksum(const GgufModel& model, const Context& context) {
                  checksum_of_finite(model.tensors, context));
 }
 
-std::uint64_t work_fingerprint(std::uint64_t model, const TextSource& source,
-                               const CalibrationRecipe& recipe, std::string_view more) {
+std::shared_ptr<WorkFolder> open_work(const std::filesystem::path& output, std::uint64_t model,
+                                      const TextSource& source, const CalibrationRecipe& recipe,
+                                      std::string_view settings, bool is_dry_run) {
   const std::string print = fmt::format("{} {} {} {} {}", version(), model, source.fingerprint(),
-                                        recipe.chunk_tokens, more);
-  return checksum(std::as_bytes(std::span(print)));
+                                        recipe.chunk_tokens, settings);
+  // A dry run must leave the output's folder, and any work of an interrupted run there, alone.
+  return std::make_shared<WorkFolder>(
+      output, checksum(std::as_bytes(std::span(print))),
+      is_dry_run ? WorkFolder::Use::Throwaway : WorkFolder::Use::Own);
 }
 
 Watched sites_of(const LlamaGraph& graph, std::span<const std::string> weights) {

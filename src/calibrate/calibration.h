@@ -42,10 +42,11 @@ struct Calibration {
 /// Of the header and of every tensor's bytes, which must be finite.
 std::uint64_t model_checksum(const GgufModel& model, const Context& context);
 
-/// Of all that a piece of saved work depends on, but for what is in its name. `more` is whatever
-/// else the output knows of.
-std::uint64_t work_fingerprint(std::uint64_t model, const TextSource& source,
-                               const CalibrationRecipe& recipe, std::string_view more);
+/// Where a run keeps its pieces. They are valid only for this model (by its checksum), text and
+/// release, and for `settings`, which is whatever else the output knows that they depend on.
+std::shared_ptr<WorkFolder> open_work(const std::filesystem::path& output, std::uint64_t model,
+                                      const TextSource& source, const CalibrationRecipe& recipe,
+                                      std::string_view settings, bool is_dry_run);
 
 /// Says what the work will need, before any of it is done. Without a `source`, the text is that
 /// which share_text has put in the work folder.

@@ -118,14 +118,14 @@ void interleave_chunks(std::span<Share> shares, ChunkedText& text) {
 
 }  // namespace
 
-TextSource::TextSource(const std::vector<std::string>& data, std::size_t tokens,
-                       std::size_t chunk_tokens, bool adds_own_text)
-    : tokens_(std::min<std::size_t>(tokens != 0 ? tokens : kDefaultTokens, INT32_MAX)),
-      adds_own_text_(adds_own_text) {
+TextSource::TextSource(const CalibrationRecipe& recipe)
+    : tokens_(
+          std::min<std::size_t>(recipe.tokens != 0 ? recipe.tokens : kDefaultTokens, INT32_MAX)),
+      adds_own_text_(recipe.adds_own_text) {
   // Any one file may have to make up for all the others.
-  const std::size_t most_tokens = tokens_ + std::max(kDefaultTokens, 5 * chunk_tokens);
+  const std::size_t most_tokens = tokens_ + std::max(kDefaultTokens, 5 * recipe.chunk_tokens);
   const std::size_t bytes = std::min<std::size_t>(most_tokens * kBytesPerToken, INT32_MAX / 2);
-  for (const std::string& name : data) {
+  for (const std::string& name : recipe.data) {
     if (name == kOwnText) {
       names_own_text_ = true;
       continue;
@@ -147,9 +147,7 @@ std::string TextSource::fingerprint() const {
   return names_own_text_ ? fmt::format("{} {}", print, kOwnText) : print;
 }
 
-void check_text_files(const CalibrationRecipe& recipe) {
-  const TextSource trial(recipe.data, recipe.tokens, recipe.chunk_tokens);
-}
+void check_text_files(const CalibrationRecipe& recipe) { const TextSource trial(recipe); }
 
 ChunkedText prepare_text(const TextSource& source, const LlamaVocabulary& vocabulary,
                          std::size_t chunk_tokens, std::size_t held_out_chunks,

@@ -38,10 +38,9 @@ struct CalibrationRecipe {
 
 class TextSource {
  public:
-  /// Reads and checks the files at once, as far as `tokens` (0 for kDefaultTokens) and a few chunks
-  /// more could need. Chunks of over 4,096 tokens need more, so give `chunk_tokens` if it is known.
-  TextSource(const std::vector<std::string>& data, std::size_t tokens, std::size_t chunk_tokens = 0,
-             bool adds_own_text = false);
+  /// Reads and checks the files at once, as far as the recipe's tokens and a few chunks more could
+  /// need.
+  explicit TextSource(const CalibrationRecipe& recipe);
 
   /// Those that the sources share.
   [[nodiscard]] std::size_t tokens() const { return tokens_; }

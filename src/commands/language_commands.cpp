@@ -20,7 +20,7 @@ namespace {
 /// A model opened, and given its text.
 struct ModelAndText {
   ModelAndText(const std::string& input, const CalibrationRecipe& recipe, const Context& context)
-      : source(recipe.data, recipe.tokens, recipe.chunk_tokens),
+      : source(recipe),
         stored(open_language_model(input, context)),
         model(stored, recipe.device, context),
         chunk_tokens(model.chunk_tokens(recipe)),

@@ -86,7 +86,7 @@ FolderCalibration::FolderCalibration(FolderJob& job, PlannedFiles& planned, cons
   if (recipe.smooths) require_smoothable(trace_->model());
 
   const CalibrationRecipe& wanted = *recipe.calibration;
-  const TextSource source(wanted.data, wanted.tokens, wanted.chunk_tokens, wanted.adds_own_text);
+  const TextSource source(wanted);
   const Workload workload = folder_workload(job, *trace_);
   const std::filesystem::path output = named_folder(recipe.output);
   if (!recipe.dry_run) {
@@ -94,11 +94,8 @@ FolderCalibration::FolderCalibration(FolderJob& job, PlannedFiles& planned, cons
     require_disk_space(std::array{DiskNeed{
         output, bytes - std::min(workload.rounded_bytes, WorkFolder::bytes_kept_for(output))}});
   }
-  planned.work = std::make_shared<WorkFolder>(
-      output,
-      work_fingerprint(model_checksum(trace_->model(), context), source, wanted,
-                       recipe.smooths ? "smoothed folder" : "folder"),
-      recipe.dry_run ? WorkFolder::Use::Throwaway : WorkFolder::Use::Own);
+  planned.work = open_work(output, model_checksum(trace_->model(), context), source, wanted,
+                           recipe.smooths ? "smoothed folder" : "folder", recipe.dry_run);
   calibration_ = std::make_shared<const Calibration>(
       start_calibration(trace_->model(), wanted, &source, workload, planned.work, context));
 

@@ -106,6 +106,10 @@ UnitChoices choices_for(const FolderJob& job, const SchemeUnit& unit,
   return choices;
 }
 
+std::size_t size_limit(const FolderJob& job) {
+  return parse_size(job.recipe.size, count_weights(job.file.tensors));
+}
+
 }  // namespace
 
 std::size_t folder_bytes(const FolderJob& job) {
@@ -116,8 +120,7 @@ std::size_t folder_bytes(const FolderJob& job) {
 
 std::size_t expected_folder_bytes(const FolderJob& job) {
   if (job.recipe.size.empty()) return folder_bytes(job);
-  return std::min(parse_size(job.recipe.size, count_weights(job.file.tensors)),
-                  total_size(job.file.files));
+  return std::min(size_limit(job), total_size(job.file.files));
 }
 
 void fit_folder_to_size(FolderJob& job, const CheckpointTrace& trace,
@@ -133,7 +136,7 @@ void fit_folder_to_size(FolderJob& job, const CheckpointTrace& trace,
   for (const UnitChoices& unit : choices) least += items.emplace_back(unit.options).front().bytes;
 
   // Headers depend on the choice, so what they add is taken from the room, until all of it fits.
-  const std::size_t limit = parse_size(job.recipe.size, count_weights(job.file.tensors));
+  const std::size_t limit = size_limit(job);
   const std::vector<SchemeUnit> smallest = job.units;
   const std::size_t smallest_bytes = folder_bytes(job);
   for (std::size_t room = limit - smallest_bytes; room != 0;) {

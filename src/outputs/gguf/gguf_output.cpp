@@ -15,7 +15,7 @@
 namespace bitlathe {
 namespace {
 
-/// For work_fingerprint.
+/// For open_work.
 std::string work_settings(const Recipe& recipe, const Candidates& candidates) {
   std::string settings = fmt::to_string(recipe.smooths);
   for (const std::vector<const Codec*>& codecs : candidates) {
@@ -215,15 +215,12 @@ void GgufOutput::run_calibration(Draft& draft, const Context& context) const {
   // Sizes come last.
   const std::optional<SizeTarget>& any_target = draft.targets.back();
   const CalibrationRecipe& wanted = *recipe_.calibration;
-  const TextSource source(wanted.data, wanted.tokens, wanted.chunk_tokens, wanted.adds_own_text);
+  const TextSource source(wanted);
   const std::uint64_t model_sum = model_checksum(model, context);
-  // A dry run must leave the output's folder, and any work of an interrupted run there, alone.
-  draft.planned.work = std::make_shared<WorkFolder>(
-      recipe_.output,
-      work_fingerprint(
-          model_sum, source, wanted,
-          work_settings(recipe_, any_target ? any_target->candidates() : Candidates())),
-      recipe_.dry_run ? WorkFolder::Use::Throwaway : WorkFolder::Use::Own);
+  draft.planned.work =
+      open_work(recipe_.output, model_sum, source, wanted,
+                work_settings(recipe_, any_target ? any_target->candidates() : Candidates()),
+                recipe_.dry_run);
   const auto calibration = std::make_shared<const Calibration>(
       start_calibration(model, wanted, &source, workload_of(draft), draft.planned.work, context));
   if (any_target) {
