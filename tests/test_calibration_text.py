@@ -7,9 +7,6 @@ its imatrix counts the tokens that it was shown, and its perplexity tells their 
 import gzip
 import json
 import os
-import shutil
-import signal
-import subprocess
 from collections import Counter
 
 import bitlathe as package
@@ -17,7 +14,6 @@ import gguf
 import numpy as np
 import pytest
 import transformers
-from conftest import BUILD
 from generated import END, TEXT, byte_level_tokenizer, finish_gguf, llama_shapes
 
 CHUNK, WIDTH = 64, 320
@@ -457,25 +453,6 @@ def test_text_that_cannot_be_read_fails_a_dry_run(bitlathe, save, model, tmp_pat
     assert bitlathe(*command, good)["dry_run"]
     assert "cannot read absent.txt" in bitlathe.fails(*command, good, "--calibration", "absent.txt")
     assert "line 1" in bitlathe.fails(*command, save("{", "broken.json"))
-
-
-@pytest.mark.parametrize("output", ["q.gguf", "q.safetensors"])
-def test_a_model_that_is_rewritten_during_the_run_is_named(bitlathe, model, tmp_path, output):
-    source = shutil.copy2(model, tmp_path)
-    process = subprocess.Popen(
-        [bitlathe.path, "quantize", source, "-o", tmp_path / output, "--threads", "1"],
-        env=os.environ
-        | {"LD_PRELOAD": str(BUILD / "tests/libfaults.so"), "BITLATHE_FAULT": "pause_writing"},
-        stderr=subprocess.PIPE,
-        text=True,
-    )
-    assert os.WIFSTOPPED(os.waitpid(process.pid, os.WUNTRACED)[1])
-    with open(source, "r+b") as file:
-        file.seek(-4096, os.SEEK_END)
-        file.write(bytes(4096))
-    process.send_signal(signal.SIGCONT)
-    assert f"{source} was changed during the run" in process.communicate()[1]
-    assert process.returncode == 1 and os.listdir(tmp_path) == [model.name]
 
 
 @pytest.mark.parametrize(

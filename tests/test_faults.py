@@ -136,6 +136,18 @@ def test_an_input_cut_short_while_it_is_read(job):
     assert job.changed_nothing()
 
 
+@pytest.mark.parametrize("job", ["gguf", "safetensors"], indirect=True)
+def test_an_input_rewritten_while_it_is_read(job):
+    process = job.paused()
+    with job.weights.open("r+b") as file:
+        file.seek(-4096, os.SEEK_END)
+        file.write(bytes(4096))
+    assert f"{job.weights} was changed during the run" in resumed(process)
+    assert process.returncode == 1
+    job.weights.write_bytes(job.before[job.weights])
+    assert job.changed_nothing()
+
+
 def test_of_two_runs_to_one_output_the_last_wins_whole(bitlathe, job):
     process = job.paused()
     bitlathe(*job.words, *job.other_scheme)
