@@ -13,7 +13,18 @@
 
 namespace bitlathe {
 
-/// docs/arithmetic.md gives each one's formulas. The per-channel methods work on columns.
+/// For values x in [lo, hi] with the largest magnitude m, and b bits, L = 2^b - 1:
+///
+///     method           scale s                       code q              value
+///     Uniform, UInt4   (hi - lo) / L                 round((x - lo) / s) lo + q * s
+///     PowerOfTwo       that, up to a power of two    the same            the same
+///     Affine           (hi - lo) / L                 round(x / s + z)    (q - z) * s
+///     Symmetric, Int4  m / (2^(b-1) - 1)             round(x / s)        q * s
+///
+/// Ties round away from zero. Affine has z = round(-lo / s), which lies outside the codes if the
+/// data is all on one side of 0; as_tensor then gives the nearest code as the zero point, and the
+/// rest as an offset. For a constant c other than 0 it takes s = |c|. The 4-bit methods store two
+/// codes in a byte, and the others one. The per-channel methods work on columns.
 enum class QuantizationMethod : std::uint8_t {
   Uniform,
   PowerOfTwo,
