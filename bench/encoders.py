@@ -19,8 +19,12 @@ def raw_floats(name: str, file: Path, tensor: str) -> Path:
     return cached(name, data[:ROWS].astype("<f4").tofile)
 
 
+def trained_matrix() -> Path:
+    return raw_floats("weights.f32", float_model(MODEL), TENSOR)
+
+
 def run(options: Options) -> None:
-    weights = raw_floats("weights.f32", float_model(MODEL), TENSOR)
+    weights = trained_matrix()
     importance = raw_floats("importance.f32", stock_imatrix(MODEL, options), f"{TENSOR}.in_sum2")
     flags = ["format=json", "min_time=0.03s", "repetitions=3", f"filter={options.only}"]
     result = call(
